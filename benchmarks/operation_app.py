@@ -1,7 +1,8 @@
-"""The app of the benchmarks of operation: parked runs, the soak and scaling."""
+"""The app of the benchmarks of operation: parked runs, the soak, scaling and fairness."""
 
 import asyncio
 import os
+import time
 
 from planbus import Answer, App, Context, Intent, Plan, Retry, State, Step
 
@@ -24,6 +25,14 @@ async def nap(seconds: float) -> int:
     """Gives the id of the process that served it."""
     await asyncio.sleep(seconds)
     return os.getpid()
+
+
+@app.tool(effect="write")
+async def stamp(seconds: float) -> float:
+    """Gives the time at which it started."""
+    began = time.time()
+    await asyncio.sleep(seconds)
+    return began
 
 
 @app.tool(effect="read")

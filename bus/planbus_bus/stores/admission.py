@@ -11,12 +11,16 @@ from planbus_bus.provisioning.limits import Limits, format_bytes, limits_of
 from planbus_bus.provisioning.streams import could_reserve, grow_streams
 from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.component import Component, Context
+from planbus_bus.stores.held_calls import HeldCalls
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import Overloaded, StorageFull
+from planbus_schemas.names import principal_value
 
 #: New runs may fill this share of the storage. The rest is for those that have been accepted.
 ADMISSION_SHARE = 0.8
 MAX_QUEUED = 100_000
+# Beyond those two, this much of the backlog and of the storage is for tenants that have no call held.
+_HEADROOM = 0.1
 # What a queued message is assumed to grow into: so many bytes, and so many copies of itself.
 _GROWTH_BYTES, _COPIES = 8 << 10, 3
 _FRESH_SECONDS = 0.25
@@ -52,6 +56,7 @@ class StorageAdmission(Component):
     def __init__(self, context: Context, claims: Claims) -> None:
         super().__init__(context)
         self._claims = claims
+        self._held = HeldCalls(context)
         self._grown_under: Limits | None = None
         self._lock = asyncio.Lock()
         self._reading, self._read_at = _Reading(), -math.inf
@@ -59,7 +64,7 @@ class StorageAdmission(Component):
         self._unsent = self._sent = 0
 
     @contextlib.asynccontextmanager
-    async def admitting(self, size: int) -> AsyncIterator[None]:
+    async def admitting(self, size: int, principal: Mapping[str, Any] | None = None) -> AsyncIterator[None]:
         """Waits while the work that is queued could fill the storage. Raises Overloaded or StorageFull."""
         loop, growth = asyncio.get_running_loop(), _GROWTH_BYTES + _COPIES * size
         deadline = loop.time() + (math.inf if self._js.retry_timeout is None else self._js.retry_timeout)
@@ -67,13 +72,18 @@ class StorageAdmission(Component):
         while True:
             latest = await self._read()
             queued, crowded = latest.growth + self._unsent + self._sent, False
+            has_headroom = latest.waiting < MAX_QUEUED * (1 + _HEADROOM)
             for area, usage in latest.usages.items():
                 need = needs.get(area, 0)
                 spare = usage.capacity * ADMISSION_SHARE - usage.used - need
                 if spare < 0 and area not in _QUEUES:
                     raise _too_full(usage, need)
-                crowded |= spare < (queued if area in (_TOTAL, "log") else 0)
+                spare -= queued if area in (_TOTAL, "log") else 0
+                crowded |= spare < 0
+                has_headroom &= spare + usage.capacity * _HEADROOM >= 0
             if not ((backlogged := latest.waiting >= MAX_QUEUED) or crowded):
+                break
+            if has_headroom and principal is not None and await self._only_others_wait(principal):
                 break
             if loop.time() > deadline:
                 raise Overloaded(
@@ -88,6 +98,9 @@ class StorageAdmission(Component):
         finally:
             self._unsent -= growth
             self._sent += growth
+
+    async def _only_others_wait(self, principal: Mapping[str, Any]) -> bool:
+        return await self._held.exists() and not await self._held.exists(principal_value(principal, "tenant"))
 
     async def _read(self) -> _Reading:
         async with self._lock:
