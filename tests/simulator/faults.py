@@ -7,6 +7,7 @@ _MOST = 16
 _AREAS = {"log": "append", "call": "dispatch", "timer": "timer", "world": "world"}
 _KINDS = {"result": "result", "intent": "intent", "router": "tell", "once": "once", "watch": "watch"}
 _KINDS |= {"thread": "entry", "message": "message", "trigger": "position", "usage": "ledger"}
+_KINDS |= {"release": "release"}
 
 
 def moment_of(role, subject, data):

@@ -20,6 +20,7 @@ from simulator.loop import Kernel, Process
 from simulator.model.server import Server
 from simulator.patches import simulated
 from simulator.person import NAME, Person, insist
+from simulator.quotas import Quotas
 from simulator.referee import Referee
 from simulator.scripts import APP, script_of
 from simulator.themes import theme_of
@@ -51,6 +52,7 @@ class Simulation(logging.Handler):
         )
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
+        self.quotas = Quotas(self.server, self.fail)
         self.referee.spending.shared = next(
             (each["usd"] for each in self.theme.policy.get("budgets", ())), None
         )
@@ -98,6 +100,7 @@ class Simulation(logging.Handler):
         elif words[2:4] == ["claim", "call"]:
             self.note("claims", f"{words[-1]}: {message.data.decode()}")
         self.referee.on_stored(message)
+        self.quotas.on_stored(message)
 
     def run(self):
         logger = logging.getLogger("planbus")

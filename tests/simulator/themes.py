@@ -38,6 +38,8 @@ class Theme:
     #: Whether a command hosts the app for one of the runs, beside the services.
     private: bool = False
     policy: dict = field(default_factory=dict)
+    #: Rules that come before the usual ones on limits.
+    rules: tuple = ()
     runs: int = 5
     threads: int = 0
     #: Whether the planners declare triggers, and the person fires them.
@@ -253,6 +255,16 @@ THEMES = (
         slots=(8,),
         # Shorter than the time after which a reservation is audited.
         pauses=(0.02, 0.3, 1.5),
+    ),
+    Theme(
+        "tenants queue",
+        ("append", "append", "note", "items"),
+        {"dispatch": 0.15, "release": 0.15},
+        (*KILLS, *PAUSES, "freeze", "delay", "lose the reply"),
+        flaws=0.1,
+        rules=({"tool": "append", "per": "tenant", "concurrency": 1},),
+        runs=8,
+        slots=(1, 2),
     ),
 )
 
