@@ -19,8 +19,8 @@ import planbus_bus
 import planbus_schemas
 from planbus.common.files import READ_EVENT
 
-#: The variable with the descriptor of the socket to the supervisor.
-CHANNEL = "PLANBUS_RELOAD_CHANNEL"
+#: The variable with the descriptor of the socket to the supervisor. It is not a setting.
+CHANNEL = "_PLANBUS_RELOAD_CHANNEL"
 
 
 def version_of(path: str) -> str:
