@@ -41,7 +41,7 @@ async def submit(
             # Joining stores nothing, so it needs no free storage.
             trace = await _reserve(bus, name, submission, None)
             return RunClient(bus, name, trace[0], histories)
-        async with bus.admission.admitting(len(msgspec.json.encode(submission))):
+        async with bus.admission.admitting(len(msgspec.json.encode(submission)), submission.principal):
             if run_id is not None:
                 # Sent even if the id was already reserved: its first submitter may have died before sending.
                 trace = await _reserve(bus, name, submission, trace)

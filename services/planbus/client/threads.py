@@ -104,7 +104,7 @@ class ThreadClient:
             post = msgspec.structs.replace(self._common, text=text, input=input, traceparent=span.traceparent)
             run_id = thread_run_id(self.id, message_id, name)
             envelope = wrap(post, id=name, sender=CLIENT, to=ROUTER, trace_id=span.trace_id, run_id=run_id)
-            async with self._bus.admission.admitting(len(msgspec.json.encode(post))):
+            async with self._bus.admission.admitting(len(msgspec.json.encode(post)), post.principal):
                 await self._bus.threads.post(self.id, message_id, envelope)
 
     async def _run_of(self, message: Posted) -> RunClient:
