@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from planbus.common.text import preview
-from planbus.runs.world_keys import covers as covers
-from planbus.runs.world_keys import may_use as may_use
-from planbus.runs.world_keys import refusal_of
+from planbus.runs.world_keys import may_use, refusal_of
 from planbus.world.keys import DisputeRule, checked_key, matches
 from planbus.world.store import FactStore
 from planbus.world.writer import Author
