@@ -23,7 +23,9 @@ async def back_up(bus: Bus, path: Path) -> Contents:
     taken_at = time.time()
     with writing(path) as writer:
         writer.add(Header(FORMAT, STORE_FORMAT, taken_at))
-        exported = await backup.export(bus, lambda each: writer.add(Message.of(each.subject, each.seq, each.data)))
+        exported = await backup.export(
+            bus, lambda each: writer.add(Message.of(each.subject, each.seq, each.data))
+        )
         writer.add(Trailer(exported.revision, exported.deleted))
     return Contents(exported.runs, exported.revision, taken_at)
 
