@@ -115,6 +115,8 @@ measure: install
 	$(BIN)/python benchmarks/parked.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/fairness.py
+	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/growth.py
 

@@ -95,13 +95,21 @@ def test_a_correction_is_never_read_as_a_reference():
 
 
 def test_the_planner_is_told_of_a_correction_before_the_run_goes_on():
-    s = refund(planner=True, answer="Refunded 100")
+    s = Story(planner=True)
+    s.plans(step("pay", "send", {"usd": 100}), answer="Refunded 100")
     approve(s, "ann", args={"usd": 80})
     s.returns("pay")
     assert (s.consulting, s.state.corrections) == ("observation", {"pay": {"usd": 80}})
     assert s.state.triggers[0].message == "an approver changed its arguments"
     s.decides(Continue())
     assert s.ending[0] == "succeeded"
+
+
+def test_a_submitted_plan_goes_on_after_a_correction_without_its_apps_planner():
+    s = refund(planner=True, answer="${pay}")
+    approve(s, "ann", args={"usd": 80})
+    s.returns("pay", 80)
+    assert s.ending == ("succeeded", 80)
 
 
 @pytest.mark.parametrize(

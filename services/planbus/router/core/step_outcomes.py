@@ -43,7 +43,8 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
 
 def _observe_rule(turn: Turn, task: Task) -> str | None:
     """The rule under which the planner is to see the task's outcome, if any."""
-    if task.correction:
+    # A planner that has had no part in the run, whose plan was submitted, has nothing to put right.
+    if task.correction and turn.run.planning.planned:
         return "a corrected call"
     observe, rule = turn.setting_for("observe", task)
     return "observe" if task.step.observe else rule if observe == "always" else None
