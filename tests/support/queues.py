@@ -1,6 +1,6 @@
 """Floods of calls, and where they wait."""
 
-from planbus_bus.admin.stats import backlogs
+from planbus_bus.admin.stats import stats_of
 from support.parts import stored
 from support.services import eventually, plan, step
 
@@ -15,7 +15,8 @@ async def until_waiting(client, count, pool="default:work"):
     """Until the pool has that many calls, live or held, that have not finished."""
 
     async def reached():
-        return (await backlogs(client._bus, [])).get(pool, 0) == count
+        loads = (await stats_of(client._bus, [])).pools
+        return sum(load.waiting for load in loads if load.name == pool) == count
 
     await eventually(reached)
 

@@ -25,6 +25,7 @@ CLAIM_HEADER = "Planbus-Claim"
 # After this the server removes a killed command's consumers, if no router has. Their messages stay.
 _ABANDONED_SECONDS = 86_400
 _AT_ONCE = 8
+# Deployments with accounts have autoscalers. Any other gets a second consumer for only so many pools.
 _MAX_COUNTED = 1000
 _REFUSED_SECONDS = 5.0
 
@@ -91,11 +92,12 @@ class Calls(Component):
         return envelope
 
     async def backlog(self) -> tuple[list[str], int]:
-        """The queues that hold messages, and the stream's last sequence at that moment."""
-        state = (await self._js.api(f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"}))["state"]
-        return [*dict.fromkeys(filter(None, map(queue_of_subject, state.get("subjects") or ())))], state[
-            "last_seq"
-        ]
+        """The queues that hold messages, and the stream's last sequence just before."""
+        last_seq, subjects = (
+            await self._js.last_seq(self._stream),
+            await self._js.count_by_subject(self._stream, ">"),
+        )
+        return [*dict.fromkeys(filter(None, map(queue_of_subject, subjects)))], last_seq
 
     async def queued(
         self, queue: str | None = None, up_to: int | None = None
@@ -160,16 +162,20 @@ class Calls(Component):
             await consumer_api.ensure_consumer(self._js, self._stream, config)
             self._counted.add(pool)
 
-        if not (missing := pools - self._counted):
+        missing = pools - self._counted
+        if not missing or (len(pools) > _MAX_COUNTED and not self._connection.rights.restricted):
             return
         config = (await self._js.api(f"STREAM.INFO.{self._stream}"))["config"]
         account = limits_of(await self._js.api("INFO"), config["num_replicas"]).consumers
         most = min(account, limit if (limit := config.get("max_consumers", 0)) > 0 else account)
-        if len(pools) <= _MAX_COUNTED and 4 * len(pools) <= most:
-            try:
-                await _in_batches(one, missing)
-            except Refused as refusal:
-                raise ConsumerRefused(refusal) from None
+        if 4 * len(pools) > most:
+            # Until `remove_retired` next lists the consumers.
+            self._counted |= missing
+            return
+        try:
+            await _in_batches(one, missing)
+        except Refused as refusal:
+            raise ConsumerRefused(refusal) from None
 
     async def remove_consumers(self, queues: Iterable[str]) -> None:
         """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""

@@ -24,6 +24,7 @@ from planbus_schemas.tools import GUEST, STANDING
 
 log = logging.getLogger("planbus.router")
 
+_MAX_SLOTS = 100_000
 _TICK_SECONDS = 0.5
 _SEARCH_SECONDS, _IDLE_FACTOR = 5.0, 20
 # Replies wake a releaser. It also polls, ever more slowly, since a reply can come late or before its ack.
@@ -84,7 +85,7 @@ class Scheduler:
 
     def _workers_of(self, queue: str) -> Workers:
         alive = self._roster.alive()
-        slots = [max(agent.slots, 0) for agent in alive if queue in agent.serves]
+        slots = [min(max(agent.slots, 0), _MAX_SLOTS) for agent in alive if queue in agent.serves]
         routers = sum(agent.role in (STANDING, GUEST) for agent in alive)
         return Workers(sum(slots), slots.count(0), max(routers, 1))
 
