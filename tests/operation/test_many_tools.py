@@ -127,9 +127,7 @@ async def test_only_the_consumers_of_retired_pools_are_removed(nats):
             await bus.js.store(bus.subjects.queue(f"default:{pool}"), b"{}")
         kept = {"operators", "default~at_zero", "default~backlog", "default~backlog%23h"}
         async with router():
-            kept |= {"default~@fill~@held"}
             await until_left(bus, kept | {"default~at_zero~@held", "default~live%23h"})
-            kept -= {"default~@fill~@held"}
             await bus.registry.unregister(["default:at_zero"])
             await until_left(bus, kept - {"default~at_zero"} | {"default~live%23h"})
         await heartbeat.stop()
@@ -139,7 +137,7 @@ async def test_only_the_consumers_of_retired_pools_are_removed(nats):
 async def test_a_forgotten_app_leaves_no_consumer_and_can_come_back(nats):
     forget = [sys.executable, "-m", "planbus", "tools", "--forget", "default:*"]
     async with router(), planbus.connect() as client, app_with(1, "other").serve(router=False):
-        await until_left(client._bus, others := {"other~t0", "other~t0~@held", "other~@fill~@held"})
+        await until_left(client._bus, others := {"other~@fill", "other~t0", "other~t0~@held"})
         async with app_with(40).serve(router=False):
             assert (await outcome_of(client, "t39")).answer == 1
             refused = await asyncio.to_thread(subprocess.run, forget, capture_output=True, text=True)
@@ -150,7 +148,7 @@ async def test_a_forgotten_app_leaves_no_consumer_and_can_come_back(nats):
         # As an executor in another language does, which makes no consumer.
         await client._bus.registry.register([ToolSpec(name="t39", effect="read")])
         await client.submit(plan=one_step("t39"))
-        await until_left(client._bus, others | {"default~t39", "default~t39~@held", "default~@fill~@held"})
+        await until_left(client._bus, others | {"default~t39", "default~t39~@held"})
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ class Fleet:
             "rules": [
                 {"tool": "pay", "args": too_much, "review": "deny"},
                 {"tool": "pay", "principal": {"team": BARRED}, "review": "deny"},
+                *theme.rules,
                 *chance.choice(
                     ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
                 ),

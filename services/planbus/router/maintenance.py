@@ -115,8 +115,8 @@ class Maintenance:
 
     async def _create_queues(self) -> int:
         """Workers with their own accounts cannot create queues, which readiness and autoscalers need."""
-        await self._bus.calls.ensure_consumers(registered := self._registered())
-        await self._bus.calls.ensure_held_consumers(registered)
+        await self._bus.calls.ensure_consumers(self._registered())
+        await self._bus.calls.ensure_held_consumers({*self._bus.registry.pools})
         return 0
 
     def _registered(self) -> set[str]:
@@ -137,7 +137,7 @@ class Maintenance:
         # These have calls, and their consumers may have been refused, or removed while they were retired.
         await bus.calls.ensure_consumers(registered.intersection(queues))
         if not bus.embedded:
-            await bus.calls.ensure_held_consumers(registered)
+            await bus.calls.ensure_held_consumers({*bus.registry.pools})
         return count
 
     def _is_wanted(self, pool: str) -> bool:
