@@ -4,6 +4,7 @@ import time
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from planbus import BadInput
 from planbus.client.filters import run_filter, timestamp
@@ -150,3 +151,24 @@ def test_times_as_people_type_them():
 def test_a_bad_filter_is_refused(filters, said):
     with pytest.raises(BadInput, match=said):
         run_filter(**filters)
+
+
+async def test_a_failure_counts_at_the_time_that_it_failed(client):
+    async with billing().serve():
+        run = await asking(client, "a", refund(1))
+        dusk = time.time()
+        await run.deny()
+        await run.result(30)
+    dawn, bus = time.time(), client._bus
+
+    async def found(**filters):
+        return ids(await client.runs(**filters))
+
+    assert await found(status="failed", since=dusk) == ["a"]
+    assert ids((await client.retry(since=dusk, dry_run=True)).done) == ["a"]
+    assert await found(status="failed", until=dusk) == await found(since=dusk) == []
+    # As a late result does, this makes the log go on after the run has ended.
+    seq, last = [each async for each in bus.log.read("a")][-1]
+    assert await bus.log.append(replace(last, commit="late", at=dawn + 1, events=[]), seq)
+    assert await found(error="denied", since=dusk, until=dawn) == ["a"]
+    assert await found(status="failed", since=dawn) == []

@@ -76,6 +76,15 @@ class RunSummaries(Component):
                         break
         return run
 
+    async def ended_at(self, run_id: str) -> float | None:
+        """A log may go on after the run's end, as with a late result."""
+        with contextlib.suppress(*_UNREADABLE):
+            async with contextlib.aclosing(self._records(run_id)) as records:
+                async for fields, events in records:
+                    if any(each["event"] == "run_ended" for each in events):
+                        return float(fields["at"])
+        return None
+
     async def has_called(self, run_id: str, is_wanted: Callable[[str], bool]) -> bool:
         """Whether it has called a pool that is wanted. An index of calls would cost every step a write."""
         with contextlib.suppress(*_UNREADABLE):

@@ -19,9 +19,11 @@ class FilterOptions:
     status: Annotated[str | None, Option("--status", metavar="STATUS", help="Only runs in this one.")] = None
     since: Annotated[
         str | None,
-        Option("--since", metavar="TIME", help="Started since: 12h, 'yesterday 18:00', 2027-01-05T18:00Z."),
+        Option("--since", metavar="TIME", help="Started, or failed, since: 12h, 'yesterday 18:00'."),
     ] = None
-    until: Annotated[str | None, Option("--until", metavar="TIME", help="Started before this.")] = None
+    until: Annotated[
+        str | None, Option("--until", metavar="TIME", help="Started, or failed, before this.")
+    ] = None
     tool: Annotated[str | None, Option("--tool", metavar="TOOL", help="Only calls to NAME or APP:NAME.")] = (
         None
     )

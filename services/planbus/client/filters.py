@@ -50,7 +50,7 @@ class RunFilter:
     principal: Mapping[str, str] = field(default_factory=dict)
     app: str | None = None
     status: RunStatus | None = None
-    #: The run started at `since` or later, and before `until`.
+    #: The run started, or in a selection of failures ended, at `since` or later and before `until`.
     since: float | None = None
     until: float | None = None
     #: `NAME` of any app, or `APP:NAME`.
@@ -66,10 +66,13 @@ class RunFilter:
         started_at = time.time() if run.started_at is None else run.started_at
         return (
             self.app in (None, run.app)
-            and (self.since is None or started_at >= self.since)
+            and (self.since is None or started_at >= self.since or self.selection.of_failures)
             and (self.until is None or started_at < self.until)
             and all(principal_value(run.principal, key) == text for key, text in self.principal.items())
         )
+
+    def spans(self, at: float) -> bool:
+        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
 
     def names_tool(self, pool: str) -> bool:
         return self.tool in (None, pool, pool.partition(":")[2])

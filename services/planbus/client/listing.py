@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from planbus.client.filters import ALL_RUNS, RunFilter
 from planbus_bus.bus import Bus
 from planbus_bus.stores.run_entries import UNSUCCESSFUL
+from planbus_bus.stores.runlog import Head
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Summary
 
@@ -70,6 +71,8 @@ async def _matching(bus: Bus, runs: list[Summary], where: RunFilter) -> dict[str
     for run in runs:
         run.status = heads[run.run_id].status if run.run_id in heads else RunStatus.PLANNING
     runs = [run for run in runs if where.status in (None, run.status)]
+    if where.selection.of_failures:
+        runs = await _failed_in_time(bus, [run for run in runs if run.status in UNSUCCESSFUL], heads, where)
     unexplained = [run for run in runs if run.status in UNSUCCESSFUL and run.error is None]
     codes = await each_of(unexplained, lambda run: bus.indexes.error_of(run.run_id))
     for run, code in zip(unexplained, codes, strict=True):
@@ -84,6 +87,18 @@ async def _matching(bus: Bus, runs: list[Summary], where: RunFilter) -> dict[str
     for run in runs:
         run.retried_as = retries.get(run.run_id)
     return {run.run_id: heads[run.run_id].at if run.run_id in heads else None for run in runs}
+
+
+async def _failed_in_time(
+    bus: Bus, runs: list[Summary], heads: dict[str, Head], where: RunFilter
+) -> list[Summary]:
+    """A run ended between its start and its last record, so few logs need to be read for the time."""
+    runs = [run for run in runs if where.since is None or heads[run.run_id].at >= where.since]
+    unsure = [
+        run.run_id for run in runs if not all(map(where.spans, (run.started_at or 0, heads[run.run_id].at)))
+    ]
+    ends = dict(zip(unsure, await each_of(unsure, bus.indexes.summaries.ended_at), strict=True))
+    return [run for run in runs if where.spans(ends.get(run.run_id) or heads[run.run_id].at)]
 
 
 async def _pages(
