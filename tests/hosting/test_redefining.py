@@ -90,6 +90,15 @@ def test_a_check_replaces_only_an_earlier_version_of_itself(cell):
     assert verdicts == ["lambda 1", "lambda 2", "another", "new"]
 
 
+def test_imported_checks_that_share_a_name_both_apply(cell):
+    for name in "billing", "shipping", "shipping":
+        module = {"__name__": name}
+        exec(f"def check(plan): return {name!r}", module)
+        cell.names[name] = module["check"]
+        cell(f"app.check({name})")
+    assert [check(None) for check in definition_of(cell.app).checks] == ["billing", "shipping"]
+
+
 def test_an_agent_replaces_the_earlier_one_and_its_tools(cell):
     pytest.importorskip("pydantic_ai")
     for name in "old", "old", "new":

@@ -390,6 +390,10 @@ def _replaces_check(app: AppDefinition, new: Callable[..., Any], old: Callable[.
     name, now, then = getattr(new, "__qualname__", "<"), current_origin(), app.origins.get(("check", id(old)))
     if not (now and then and name == getattr(old, "__qualname__", "<") and app.may_replace("check", id(old))):
         return False
+    # Two imported modules may each have a check of this name.
+    is_imported = id(getattr(inspect.unwrap(new), "__globals__", None)) != now.namespace
+    if is_imported and getattr(new, "__module__", None) != getattr(old, "__module__", None):
+        return False
     return name.isidentifier() or now.is_same_place(then)
 
 
