@@ -12,6 +12,7 @@ from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.component import Component, Context
+from planbus_bus.stores.inbox import Inbox
 from planbus_bus.stores.run_entries import (
     UNSUCCESSFUL,
     Selection,
@@ -20,6 +21,7 @@ from planbus_bus.stores.run_entries import (
     run_token_of,
 )
 from planbus_bus.stores.run_summaries import RunSummaries
+from planbus_bus.stores.runlog import RunLog
 from planbus_bus.subjects import text_of
 from planbus_bus.transport.api import NOT_FOUND, Refused, Stored
 from planbus_bus.transport.jetstream import JetStream, Outgoing
@@ -33,6 +35,7 @@ _PAGE = 500
 _FIRST_WINDOW, _FIRST_WINDOW_OF_FAILURES, _WIDENING, _MAX_ENTRIES = 64, 16_384, 8, 8192
 _READ_SINGLY = 16
 _LOGS_AT_ONCE = 16
+_MAX_RETRIES = 1000
 _SKEW_SECONDS = 60
 # A router whose clock is further than this from the server's takes no work.
 _MAX_ROUTER_SKEW = 300
@@ -80,7 +83,7 @@ class Indexes(Component):
     ) -> AsyncGenerator[list[tuple[int, Summary]], None]:
         """Pages of runs, newest first. Each run comes with a position, which may be a later `before`.
 
-        Runs that started before `since` may be left out. A selection of failures is in the order of failing.
+        Entries from before `since` may be left out. A selection of failures is in the order of failing.
         """
         # The old entries first: an upgrade removes each only after it has stored the new ones.
         old = self._old_entries if await self._js.last(self._stream, self._old_entries) else None
@@ -185,7 +188,33 @@ class Indexes(Component):
 
     async def mark_retried(self, run_id: str, retry_id: str) -> bool:
         """False if it was marked already. The mark outlives the retry, and goes with the retried run."""
-        return bool(await Claims(self.context).swap("retry", run_id, value=retry_id, version=0))
+        claims = Claims(self.context)
+        if await claims.swap("retry", run_id, value=retry_id, version=0):
+            return True
+        # A follow-up may have marked it since the caller looked.
+        version, mark = await claims.get("retry", run_id)
+        return not isinstance(mark, str) and bool(
+            await claims.swap("retry", run_id, value=retry_id, version=version)
+        )
+
+    async def mark_followed(self, run_id: str, follow_up: str) -> None:
+        """Marks the run or, if it has been retried, its latest retry. A mark is purged only with its run."""
+        claims, log = Claims(self.context), RunLog(self.context)
+        for _ in range(_MAX_RETRIES):
+            # The inbox first: a submission leaves it only once it is in the log.
+            if not await Inbox(self.context).has_submission(run_id):
+                head = (await log.heads([run_id])).get(run_id)
+                if head is None or head.deleted:
+                    return
+            if await claims.swap("retry", run_id, value={"followed_by": follow_up}, version=0):
+                return
+            if not isinstance(mark := (await claims.get("retry", run_id))[1], str):
+                return
+            run_id = mark
+
+    async def follow_up_of(self, run_id: str) -> str | None:
+        mark = (await Claims(self.context).get("retry", run_id))[1]
+        return str(mark.get("followed_by")) if isinstance(mark, dict) else None
 
     async def retries_of(self, run_ids: list[str]) -> dict[str, str]:
         """For those of up to 1,000 runs that have been retried, the id of the retry."""

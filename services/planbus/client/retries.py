@@ -58,6 +58,12 @@ async def retry(bus: Bus, run_id: str, *, dry_run: bool = False) -> Retry:
     if earlier := (await bus.indexes.retries_of([run.id])).get(run.id):
         return Retry(run.id, earlier, is_new=False)
     _check(run)
+    if follow_up := await bus.indexes.follow_up_of(run.id):
+        # As in a thread, a fork would not know what the later runs have done.
+        raise NotRetryable(
+            f'Run "{run.id}" was followed up by run "{follow_up}", which may have done its work. '
+            "Go on from that run."
+        )
     new = RunClient(bus, retry_id(run))
     submission = preview = None
     if not await new.exists():
