@@ -12,6 +12,7 @@ from planbus.plans.secrets import Mask
 from planbus.telemetry.names import RUN_ID, SUBMIT
 from planbus.telemetry.spans import client_span
 from planbus_bus.bus import Bus
+from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked
@@ -26,6 +27,7 @@ async def submit(
     trace_id: str | None = None,
     histories: Histories | None = None,
 ) -> RunClient:
+    superseded: set[str] = set()
     if follows is not None:
         earlier = await RunClient(bus, follows).read()
         await (collector := SecretCollector(bus.log, bus.registry, Mask())).collect(follows)
@@ -33,6 +35,8 @@ async def submit(
         effects = await effects_after(bus, earlier, collector)
         world = submission.world or earlier.submission.world
         submission = msgspec.structs.replace(submission, messages=conversation, effects=effects, world=world)
+        if earlier.status is not RunStatus.SUCCEEDED:
+            superseded = {follows, (earlier.fork.event and earlier.fork.event.family) or follows}
     with client_span(SUBMIT, submission.app, trace_id) as span:
         trace = [span.trace_id, span.traceparent]
         name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)
@@ -45,6 +49,9 @@ async def submit(
             if run_id is not None:
                 # Sent even if the id was already reserved: its first submitter may have died before sending.
                 trace = await _reserve(bus, name, submission, trace)
+            for each in superseded:
+                # Before the follow-up can act, so that no retry repeats its side effects.
+                await bus.indexes.mark_followed(each, name)
             client = RunClient(bus, name, trace[0], histories)
             await client.send(submission, trace[1])
     return client
