@@ -153,13 +153,20 @@ def test_a_bad_filter_is_refused(filters, said):
         run_filter(**filters)
 
 
-async def test_a_failure_counts_at_the_time_that_it_failed(client):
+@pytest.mark.parametrize("index", ["current", "of format 1"])
+async def test_a_failure_counts_at_the_time_that_it_failed(client, monkeypatch, index):
+    monkeypatch.setattr(indexes, "_MAX_ROUTER_SKEW", 0)
+    bus, subject = client._bus, client._bus.subjects.of("run", "a")
     async with billing().serve():
         run = await asking(client, "a", refund(1))
+        if index == "of format 1":
+            await bus.js.store(subject, bus.indexes.run_message((await client.runs())[0]).data)
         dusk = time.time()
         await run.deny()
         await run.result(30)
-    dawn, bus = time.time(), client._bus
+    if index == "of format 1":
+        await bus.js.purge(bus.subjects.stream("run"), f"{subject}.>")
+    dawn = time.time()
 
     async def found(**filters):
         return ids(await client.runs(**filters))

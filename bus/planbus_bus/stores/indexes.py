@@ -87,6 +87,9 @@ class Indexes(Component):
         """
         # The old entries first: an upgrade removes each only after it has stored the new ones.
         old = self._old_entries if await self._js.last(self._stream, self._old_entries) else None
+        if old and selection.of_failures:
+            # An old entry is from a run's start, however much later it failed.
+            since = None
         state = (await self._js.api(f"STREAM.INFO.{self._stream}"))["state"]
         first = max(state["first_seq"], await self._first_since(since, state["last_seq"]))
         end = state["last_seq"] if before is None else min(before - 1, state["last_seq"])
