@@ -17,6 +17,7 @@ from support.services import eventually
 from support.story import plan, step
 
 ACME = {"principal": {"tenant": "acme"}}
+SHIP_FIRST = plan(step("send", "ship"), step("pay", "charge", {"usd": 5}, after=["send"]), answer="${pay}")
 
 
 async def gone(client, *run_ids):
@@ -96,6 +97,41 @@ async def test_a_retry_asks_before_it_repeats_a_side_effect(client):
         assert "before it repeats 1 side effect" in item.note
         assert (await anext(client.questions())).run_id == item.retried_as
     assert app.did == ["charge 5", "charge -5"]
+
+
+async def test_a_retry_asks_before_it_repeats_what_a_fork_has_done_since(client):
+    async with (app := billing()).serve():
+        run = await ended(client, "a", SHIP_FIRST)
+        app.broken = False
+        await (await run.fork()).result(30)
+        [item] = (await client.retry(**ACME)).done
+        assert (await anext(client.questions())).run_id == item.retried_as
+    assert app.did == ["charge 5"]
+
+
+async def test_a_run_that_was_followed_up_is_not_retried(client):
+    async with (app := billing()).serve():
+        run = await ended(client, "a", SHIP_FIRST)
+        await ended(client, "b", SHIP_FIRST, follows="a")
+        app.broken = False
+        result = await client.retry(**ACME)
+        assert (ids(result.done), ids(result.skipped)) == (["b"], ["a"])
+        assert await answers(client, result) == ["paid"]
+        with pytest.raises(BadInput, match='followed up by run "b"'):
+            await run.retry()
+        assert (await run.status()).retried_as is None
+    assert app.did == ["charge 5"]
+
+
+async def test_a_follow_up_also_stops_the_retry_of_an_earlier_retry(client):
+    async with (app := billing()).serve():
+        first = await (await ended(client, "a", SHIP_FIRST)).retry()
+        await first.result(30)
+        app.broken = False
+        await ended(client, "b", SHIP_FIRST, follows="a")
+        result = await client.retry(**ACME, again=True)
+        assert result.done == [] and [item.retried_as for item in result.skipped] == [first.id, None]
+    assert app.did == ["charge 5"]
 
 
 async def test_runs_that_failed_before_they_had_a_plan(client, monkeypatch):
@@ -249,6 +285,7 @@ async def test_the_least_logins_can_filter_retry_and_approve(tmp_path):
             assert await answers(client, await client.retry(**ACME, since="1h")) == ["shipped"]
             [failure] = await observer.runs(**ACME, status="failed", since="1h", tool="ship")
             assert failure.retried_as
+            await ended(client, "after", LOOKUP, follows="a")
             run = await asking(client, "b", refund(1))
             with pytest.raises(planbus.NotGranted):
                 await client.approve(await client.approvals(**ACME))
