@@ -17,9 +17,10 @@ from planbus_bus.stores.held_calls import POOL_KEY, Depth, HeldCalls, Limit, sho
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.budgets import Quota
 
-# What waits in a live queue: under one round of its slots, or for quick tools this many seconds of work.
-_WAITING_ROUNDS, _WAITING_SECONDS, _MAX_WAITING = 0.75, 0.025, 1000
-_DECAY = 0.85
+# Under one round of a pool's slots waits in its live queue. Holding would cost a quick tool much of its
+# throughput, so more of its calls wait there: four rounds at 20 ms, and sixteen at 10 ms.
+_WAITING_ROUNDS, _QUICK_SECONDS, _MAX_WAITING = 0.75, 0.04, 1000
+_SMOOTHING = 0.1
 #: What a router has heard of a queue's scheduler holds for this long.
 SILENCE_SECONDS = 3.0
 _WORKERS_SECONDS = 0.5
@@ -58,8 +59,8 @@ class Load:
     workers_at: float = -math.inf
     #: How many were running when it was last measured.
     running: int = 0
-    #: The seconds of its longest recent call. One slow call counts for more than many quick ones.
-    longest: float = 1.0
+    #: A moving average of its calls' times. It starts high, so a few quick calls do not make a quick tool.
+    seconds: float = 1.0
     #: This router's part of the queue, and how much of that is not stored yet.
     sent: float = 0
     storing: int = 0
@@ -77,7 +78,7 @@ class Load:
         return int(min(known, most))
 
     def most_waiting(self, most: float) -> int:
-        rounds = max(_WAITING_ROUNDS, _WAITING_SECONDS / max(self.longest, 1e-6))
+        rounds = max(_WAITING_ROUNDS, (_QUICK_SECONDS / max(self.seconds, 0.004)) ** 2)
         return min(math.ceil(self.slots(most) * rounds), max(_MAX_WAITING, self.slots(most)))
 
     def share(self, request: Request) -> int:
@@ -115,7 +116,7 @@ class Placement(Component):
         if load := self._loads.get(queue):
             load.sent = max(load.sent - 1, 0)
             if seconds is not None:
-                load.longest = max(seconds, load.longest * _DECAY)
+                load.seconds += (max(seconds, 0) - load.seconds) * _SMOOTHING
 
     def note_contention(self, queue: str, contended: bool) -> None:
         self.load(queue).contended_until = time.monotonic() + SILENCE_SECONDS if contended else -math.inf

@@ -69,11 +69,12 @@ class FairQueue:
     def __init__(self) -> None:
         # Grouped by their limits, so that a tenant at its limit is passed over in one step.
         self._tenants: OrderedDict[str, OrderedDict[Limits, _Runs]] = OrderedDict()
+        self._count = 0
         #: How many of its requests have limits.
         self.limited = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._tenants)
+    def __len__(self) -> int:
+        return self._count
 
     def add(self, request: HeldRequest) -> None:
         self._requests_like(request).append(request)
@@ -83,6 +84,7 @@ class FairQueue:
             self._requests_like(request).appendleft(request)
 
     def _requests_like(self, request: HeldRequest) -> deque[HeldRequest]:
+        self._count += 1
         self.limited += bool(request.limits)
         groups = self._tenants.setdefault(request.tenant, OrderedDict())
         return groups.setdefault(request.limits, OrderedDict()).setdefault(request.run, deque())
@@ -104,6 +106,7 @@ class FairQueue:
                 turns.append(tenant)
             usage.add(limits)
             taken.append(request)
+            self._count -= 1
             self.limited -= bool(limits)
             max_bytes -= request.size
         return taken

@@ -51,22 +51,25 @@ class Releaser:
         """Releases what may go now. True if there may be more to do at once."""
         if self.behind:
             await self._read_new()
-        self.contended, self.next_start = False, math.inf
         if not self._waiting or self._bus.registry.pause_of(self._queue):
+            self.contended, self.next_start = False, math.inf
             return self.behind
         if self._waiting.limited and self._version is None:
             await self._take_over()
         depth = await self._held.live_depth(self._queue)
         load = self._bus.calls.placement.load(self._queue)
         load.note_depth(depth)
-        room = min(load.most_waiting(depth.most) - depth.waiting, _RELEASED_AT_ONCE)
+        room = load.most_waiting(depth.most) - depth.waiting
         if self._waiting.limited and room > 0:
             await self._count_live(depth)
         now = time.time()
         self._starts = binding_starts(self._starts, now)
         usage = Usage(self._live, depth.waiting, self._starts, now)
-        taken = self._waiting.take(room, _BYTES_AT_ONCE, usage)
-        self.contended, self.next_start = self._waiting.is_contended(usage), self._waiting.next_start(usage)
+        # If all of them fit, holding further requests would only add work.
+        all_fit = len(self._waiting) <= room and not self._waiting.limited
+        taken = self._waiting.take(min(room, _RELEASED_AT_ONCE), _BYTES_AT_ONCE, usage)
+        self.contended = not all_fit and self._waiting.is_contended(usage)
+        self.next_start = self._waiting.next_start(usage)
         if taken:
             await self._release(taken, now)
         return bool(taken) or self.behind

@@ -204,6 +204,6 @@ class Scheduler:
             poll = _FIRST_POLL_SECONDS if more else poll
             wait = max(min(poll, releaser.next_start - time.time()), 0.001)
             if releaser.contended:
-                await asyncio.sleep(min(load.longest * _GATHER_SHARE, _MAX_GATHER_SECONDS, wait))
+                await asyncio.sleep(min(load.seconds * _GATHER_SHARE, _MAX_GATHER_SECONDS, wait))
             if not (more and releaser.contended):
                 await wait_for_event(owned.wake, wait)
