@@ -506,6 +506,8 @@ class Kept(Struct, kw_only=True, omit_defaults=True):
     # 0 for the step's own tool, n for its nth fallback.
     route: int = 0
     skipped: str | None = None
+    # The arguments that an approver changed.
+    correction: dict[str, Any] | None = None
 
 
 class StepReused(_Event, tag="step_reused", kw_only=True):

@@ -47,6 +47,8 @@ class BaseRun:
     blocked_pools: set[str] = field(default_factory=set)
     #: Until something is skipped, only a step's own `when` can skip it.
     has_skipped: bool = False
+    #: The tasks whose arguments an approver has changed.
+    corrected: list[Task] = field(default_factory=list)
 
     waits: Waits = field(default_factory=Waits)
     calls: Calls = field(default_factory=Calls)

@@ -70,7 +70,7 @@ class Progress:
         results.update(json_copy(mutable))
         state.statuses, state.results, state.unexpected = statuses, results, json_copy(unexpected)
         state.failures = json_copy(failures, dict[str, Failure])
-        corrected = (task for task in run.questions.corrected if run.tasks.get(task.key) is task)
+        corrected = (task for task in run.corrected if run.tasks.get(task.key) is task)
         state.corrections = json_copy({task.key: task.correction for task in corrected if task.correction})
         state.earlier = CopiedOnUse.of(steps.values())
 

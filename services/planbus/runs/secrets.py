@@ -84,7 +84,12 @@ class RunSecrets:
                 case e.StepReused():
                     self._calls += _calls_of({"steps": [msgspec.to_builtins(event.definition)]})
                     tools = _tools_of(event.definition)
-                    kept = filter(None, [event.result, *event.items.values()])
+                    kept = [each for each in (event.result, *event.items.values()) if each]
+                    self._calls += [
+                        {"tool": tools[each.route], "args": references.literal(each.correction)}
+                        for each in kept
+                        if each.correction
+                    ]
                     self._results += [(tools[each.route], each.value) for each in kept]
                 case e.Filled() if event.args and (task := run.tasks.get(event.step)):
                     self._calls.append({"tool": task.step.tool, "args": references.literal(event.args)})

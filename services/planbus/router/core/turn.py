@@ -251,11 +251,23 @@ class Turn:
         question = Question(id=f"q{number}", run_id=self.run.id, kind=kind, text=text, **details)
         self.emit(e.QuestionAsked(question=question, rule=rule))
 
-    def ask_about_call(self, task: Task, kind: QuestionKind, text: str, rule: str, schema: Any) -> None:
+    def ask_about_call(
+        self, task: Task, kind: QuestionKind, text: str, rule: str, schema: Any, **details: Any
+    ) -> None:
         """About the call that the task has made. Unlike an approval, it cannot wait for free capacity."""
         assert task.last_call
         args, effect = self._args_to_show(task), task.last_call.effect
-        self.ask(kind, text, rule, step=task.key, tool=task.tool, args=args, effect=effect, schema=schema)
+        self.ask(
+            kind,
+            text,
+            rule,
+            step=task.key,
+            tool=task.tool,
+            args=args,
+            effect=effect,
+            schema=schema,
+            **details,
+        )
 
     def void(self, question: Question | str | None) -> None:
         if question is not None:
