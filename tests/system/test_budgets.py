@@ -103,7 +103,7 @@ async def test_usage_shows_spending_that_outlasts_its_runs_and_a_restore(client,
     assert [(each["limit"], each["used"]) for each in json.loads(data)["budgets"]] == [(1, 0.75)]
     assert "budgets[0].usd" in explained and "router" in explained
     await back_up(client._bus, tmp_path / "backup")
-    async with open_bus(None, f"{client._bus.namespace}-2", name="test") as bus:
+    async with open_bus(None, f"{client._bus.namespace}-2", name="test", retry_timeout=30) as bus:
         with reading(tmp_path / "backup") as archive:
             await restore(bus, archive)
         assert [each.usd for each in (await read_usage(bus, tenant="acme")).spending] == [0.75]
@@ -139,6 +139,22 @@ async def test_a_reservation_that_no_run_stands_behind_is_released(client, monke
     async with shop().serve(policy=monthly(usd=1)):
         assert (await outcome(client, 0.75)).status == "succeeded"
         assert (await settled(client)).used == 1
+
+
+@pytest.mark.slow
+async def test_a_cancelled_run_does_not_reserve_for_ever_for_a_call_whose_executor_died(
+    services, client, tmp_path
+):
+    app = tmp_path / "app.py"
+    app.write_text(APP.read_text().replace('effect="write"', 'effect="write", timeout=4'))
+    _, *others = services.start(routers=1, policy=monthly(usd=1), app=app)
+    run = await client.submit(plan=buying(1, 1, 60), principal=ACME)
+    await eventually(lambda: services.entries("buy"))
+    for each in others:
+        each.kill()
+    await run.cancel()
+    assert (await run.result(30)).status == "cancelled"
+    assert (await settled(client)).used == 0
 
 
 async def test_a_child_runs_spending_counts_once_and_under_its_own_app(client):

@@ -1,10 +1,9 @@
 """Reads the ledger: what was spent by tenant, app and model, and how much of each budget is used."""
 
+import asyncio
 import time
-from typing import get_args
 
 from planbus.client.filters import When, run_filter
-from planbus.policy.budgets import Window
 from planbus.policy.ledger import Ledger, group_for, window_at
 from planbus.policy.policy import Policy
 from planbus.runs.usage import add_use
@@ -14,6 +13,8 @@ from planbus_schemas.names import TENANT
 
 # An entry is stored by one router's clock, and its lines may be timed by another's.
 _SKEW_SECONDS = 3600
+# A console reads this for one caller while it serves the others.
+_ENTRIES_AT_ONCE = 256
 
 
 async def read_usage(
@@ -34,13 +35,21 @@ async def read_usage(
 async def _read(
     bus: Bus, tenant: str | None, app: str | None, since: float | None, until: float | None
 ) -> Usage:
-    now, ledger = time.time(), Ledger(get_args(Window))
-    month, week = window_at("month", now)[0], window_at("week", now)[0]
-    since = month if since is None else since
-    position = await bus.usage.position_at(min(since, month, week) - _SKEW_SECONDS)
+    await bus.registry.refresh()
+    policies = {
+        owner: Policy.parse(stored.policy)
+        for owner, stored in bus.registry.policies.items()
+        if not (stored.policy is None or stored.lapsed or (app and owner not in (None, app)))
+    }
+    now, ledger = time.time(), Ledger(each.window for policy in policies.values() for each in policy.budgets)
+    since = window_at("month", now)[0] if since is None else since
+    earliest = min([since, *(window_at(each, now)[0] for each in ledger.windows)])
+    position = await bus.usage.position_at(earliest - _SKEW_SECONDS)
     async for _, nonce, entry in bus.usage.read(position):
         if tenant in (None, entry.tenant):
             ledger.put(nonce, entry)
+            if len(ledger.entries) % _ENTRIES_AT_ONCE == 0:
+                await asyncio.sleep(0)
     totals: dict[tuple[str, str, str], Use] = {}
     for entry in ledger.entries.values():
         for each in entry.spending if app in (None, entry.app) else ():
@@ -56,20 +65,18 @@ async def _read(
         Spend(tenant=name or None, app=spender, model=model or None, usd=use.usd, tokens=use.tokens)
         for (name, spender, model), use in sorted(totals.items())
     ]
-    await bus.registry.refresh()
-    return Usage(since=since, until=until, spending=spending, budgets=_budgets(bus, ledger, tenant, app, now))
+    return Usage(since=since, until=until, spending=spending, budgets=_budgets(policies, ledger, tenant, now))
 
 
-def _budgets(bus: Bus, ledger: Ledger, tenant: str | None, app: str | None, now: float) -> list[BudgetUse]:
+def _budgets(
+    policies: dict[str | None, Policy], ledger: Ledger, tenant: str | None, now: float
+) -> list[BudgetUse]:
     """Those that a principal with only a tenant would have: the ledger names no other key's values."""
     found: dict[object, BudgetUse] = {}
     tenants = (
         [tenant] if tenant is not None else sorted({each.tenant for each in ledger.entries.values()}) or [""]
     )
-    for owner, stored in bus.registry.policies.items():
-        if stored.policy is None or stored.lapsed or (app and owner not in (None, app)):
-            continue
-        policy = Policy.parse(stored.policy)
+    for owner, policy in policies.items():
         for name in tenants:
             principal = {TENANT: name} if name else {}
             for cap in policy.caps(principal):

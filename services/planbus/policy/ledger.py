@@ -1,9 +1,10 @@
 """Adds up the runs' entries, by the groups of runs that share a budget and by window. No I/O."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 from planbus.common.json_values import digest
@@ -29,6 +30,11 @@ def window_at(window: Window, at: float) -> tuple[float, float]:
     return round(start), round(start) + _SECONDS[window]
 
 
+@lru_cache(maxsize=1024)
+def _start_of(window: Window, minute: int) -> float:
+    return window_at(window, minute)[0]
+
+
 def utc_text(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
@@ -51,37 +57,45 @@ class _Total:
     highest: dict[str, Use] = field(default_factory=dict)
     lowest: dict[str, Use] = field(default_factory=dict)
 
+    def learn(self, prices: Mapping[str, Use]) -> None:
+        for pool, price in prices.items():
+            high, low = self.highest.setdefault(pool, price), self.lowest.setdefault(pool, price)
+            if price.usd > high.usd or price.tokens > high.tokens:
+                self.highest[pool] = most_of(price, high)
+            if price.usd < low.usd or price.tokens < low.tokens:
+                self.lowest[pool] = least_of(price, low)
+
 
 class Ledger:
     def __init__(self, windows: Iterable[Window]) -> None:
         self.windows = frozenset(windows)
         #: By the run's nonce.
         self.entries: dict[str, RunUsage] = {}
-        self._totals: dict[tuple[Group, Window, float], _Total] = {}
+        self._totals: dict[tuple[Group, Window, float], _Total] = defaultdict(_Total)
         self._reserved: dict[Group, Use] = {}
         self._probing: dict[Group, set[str]] = {}
-        self._prices: dict[str, deque[Use]] = {}
+        self._prices: dict[str, deque[Use]] = defaultdict(lambda: deque(maxlen=_RECENT_PRICES))
         self._highest: dict[str, Use] = {}
+        self._repriced: set[str] = set()
 
     def put(self, nonce: str, entry: RunUsage) -> None:
-        old = self.entries.get(nonce, RunUsage())
+        if old := self.entries.get(nonce):
+            self._count(nonce, old, -1)
         self.entries[nonce] = entry
-        self._count(nonce, old, -1)
         self._count(nonce, entry, 1)
         for pool, price in entry.prices.items():
-            if old.prices.get(pool) != price:
-                (recent := self._prices.setdefault(pool, deque(maxlen=_RECENT_PRICES))).append(price)
-                self._highest[pool] = most_of(*recent)
+            if old is None or old.prices.get(pool) != price:
+                self._prices[pool].append(price)
+                self._repriced.add(pool)
 
     def _count(self, nonce: str, entry: RunUsage, sign: int) -> None:
-        starts = [(each, w, window_at(w, each.at)[0]) for each in entry.spending for w in self.windows]
+        starts = [(each, w, _start_of(w, each.at)) for each in entry.spending for w in self.windows]
         for group in _groups(entry):
             for each, window, start in starts:
-                total = self._totals.setdefault((group, window, start), _Total())
+                total = self._totals[group, window, start]
                 total.used = add_use(total.used, each.used, sign)
-                for pool, price in entry.prices.items() if each is entry.spending[-1] else ():
-                    total.highest[pool] = most_of(price, total.highest.get(pool, price))
-                    total.lowest[pool] = least_of(price, total.lowest.get(pool, price))
+                if each is entry.spending[-1]:
+                    total.learn(entry.prices)
             if entry.reserved != Use():
                 self._reserved[group] = add_use(self._reserved.get(group, Use()), entry.reserved, sign)
             if entry.probes:
@@ -91,12 +105,15 @@ class Ledger:
     def forget_before(self, at: float) -> None:
         """An entry that is written again later has nothing more to add to the windows that have ended."""
         self.entries = {nonce: each for nonce, each in self.entries.items() if each.at >= at or each.run_id}
-        self._totals = {key: total for key, total in self._totals.items() if key[2] >= at}
+        self._totals = defaultdict(_Total, {key: each for key, each in self._totals.items() if key[2] >= at})
         self._reserved = {group: use for group, use in self._reserved.items() if use != Use()}
         self._probing = {group: nonces for group, nonces in self._probing.items() if nonces}
 
     def balances(self, caps: Sequence[Cap], principal: Mapping[str, Any], nonce: str, now: float) -> Balances:
         """For the run with this nonce, whose own entry is left out."""
+        while self._repriced:
+            pool = self._repriced.pop()
+            self._highest[pool] = most_of(*self._prices[pool])
         return Balances(
             tuple(self.balance(cap, group_for(cap, principal), now, nonce) for cap in caps), self._highest
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Allowance, Amounts, Price, Use
 from planbus_schemas.outcomes import Cost
@@ -81,11 +83,11 @@ def add_use(a: Use, b: Use, times: int = 1) -> Use:
 
 
 def most_of(*uses: Use) -> Use:
-    return Use(*(max(getattr(each, unit) for each in uses) for unit in Use.__struct_fields__))
+    return Use(*map(max, zip(*map(astuple, uses), strict=True)))
 
 
 def least_of(*uses: Use) -> Use:
-    return Use(*(min(getattr(each, unit) for each in uses) for unit in Use.__struct_fields__))
+    return Use(*map(min, zip(*map(astuple, uses), strict=True)))
 
 
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:
