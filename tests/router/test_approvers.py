@@ -164,3 +164,87 @@ def test_a_review_of_the_plan_takes_no_correction():
 def test_a_rule_that_cannot_mean_what_it_says_is_refused(rule, why):
     with pytest.raises(BadInput, match=why):
         Policy.parse_new({"rules": [rule]})
+
+
+def test_an_approval_of_the_plan_does_not_cover_a_call_that_has_got_approvers_since():
+    s = Story(step("pay", "send"), policy={"review_plan": True})
+    s.bench.policy = Policy.parse({"review_plan": True, "rules": [{"tool": "send", "approvers": ["cfo"]}]})
+    assert approve(s, "ann", None).how == "void"
+    approve(s, "ann", None)
+    assert (s.sent, s.question("pay").approvers) == ([], ["cfo"])
+
+
+def test_a_calls_approvers_hold_while_its_tool_is_gone():
+    s = refund({"tool": "send", "approvers": ["cfo"]})
+    del s.environment.pools["default:send"]
+    assert approve(s, "ann").how == "void"
+
+
+SMALL = {"properties": {"usd": {"maximum": 50}}}
+
+
+@pytest.mark.parametrize(
+    ("small", "others"),
+    [
+        ({"approvers": ["ann", "cfo"]}, {"approvers": ["cfo"]}),
+        ({"self_approval": True}, {"self_approval": False}),
+    ],
+)
+def test_a_value_that_a_rule_does_not_bound_does_not_get_its_laxer_approvers(small, others):
+    def paying(usd):
+        policy = {"rules": [{"args": SMALL, **small}, others]}
+        return Story(step("pay", "send", {"usd": usd}), policy=policy, principal={"user": "ann"})
+
+    s = paying(None)
+    assert s.ending == ("failed", "denied") and "`type` and `required`" in s.report.error.message
+    s = paying(20)
+    assert approve(s, "ann", args={"usd": "all"}).how == "void"
+    assert approve(s, "ann").how == "approved"
+
+
+def test_a_value_that_a_rule_does_not_bound_gets_its_stricter_approvers():
+    rules = [{"args": LARGE, "approvers": ["cfo"]}, {"approvers": ["ann", "cfo"]}]
+    s = Story(step("pay", "send", {"usd": None}), policy={"rules": rules})
+    assert s.question("pay").approvers == ["cfo"]
+
+
+def test_the_executor_checks_that_the_call_as_its_tool_reads_it_is_not_for_other_approvers():
+    s = refund({"args": LARGE, "approvers": ["cfo"]})
+    approve(s, "ann")
+    assert s.call("pay").unmatched == {"rules[0]": LARGE}
+
+
+@pytest.mark.parametrize("answer", ["retry", {"outcome": "retry"}])
+def test_only_an_approver_has_an_approved_call_repeated_after_an_unknown_outcome(answer):
+    s = refund({"approvers": ["cfo"]})
+    approve(s, "cfo")
+    s.is_lost("pay")
+    for by, calls in ("ann", 1), ("cfo", 2):
+        s.receive("client", m.Reply(question=s.question("pay").id, value=answer, by=by))
+        s.wait(1)
+        assert len(s.calls("pay")) == calls
+
+
+@pytest.mark.parametrize(("usd", "asked"), [(100, True), ("${pay}", False)])
+def test_an_undo_that_has_the_value_from_before_a_correction_is_asked_about(usd, asked):
+    undo = {"tool": "erase", "args": {"usd": usd}}
+    s = Story(step("pay", "send", {"usd": 100}, undo=undo), step("b", after=["pay"]))
+    approve(s, "ann", args={"usd": 80})
+    s.returns("pay", 80)
+    s.fails("b")
+    assert bool(s.asking) == asked
+    if asked:
+        assert "before an approver corrected" in s.question("undo:pay").text
+        approve(s, "ann", "undo:pay", args={"usd": 80})
+    assert [call.args for call in s.calls("undo:pay")] == [{"usd": 80}]
+
+
+def test_the_planner_of_a_fork_is_told_of_a_correction_that_its_source_never_saw():
+    s = Story(planner=True)
+    s.plans(step("pay", "send", {"usd": 100}), answer="Refunded 100")
+    approve(s, "ann", args={"usd": 80})
+    s.cancel()
+    s.withdrawals_finish(started=["pay"])
+    s.returns("pay")
+    fork = s.fork()
+    assert (fork.consulting, fork.state.corrections) == ("observation", {"pay": {"usd": 80}})

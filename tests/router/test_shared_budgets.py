@@ -174,7 +174,10 @@ def test_the_first_budget_for_a_window_and_unit_holds_and_those_of_others_add_to
     runs.spend(5)
     assert "budgets[1]" in runs.costing(2, GLOBEX).report.error.message
     runs.spend(1, GLOBEX)
-    assert "$6.00 per month for runs with no region (budgets[2].usd)" in runs.costing(1, {"tenant": "new"}).report.error.message
+    assert (
+        "$6.00 per month for runs with no region (budgets[2].usd)"
+        in runs.costing(1, {"tenant": "new"}).report.error.message
+    )
 
 
 def test_a_principal_that_nearly_matches_gets_the_stricter_of_the_two():
@@ -216,3 +219,14 @@ def test_windows_follow_the_calendar(window, at, start, end):
 def test_a_bad_budget_is_refused(budget, why):
     with pytest.raises(BadInput, match=why):
         Policy.parse_new({"budgets": [budget]})
+
+
+@pytest.mark.parametrize(("per", "meant"), [("tennant", "tenant"), ("Tenant", "tenant"), ("users", "user")])
+def test_a_misspelt_per_is_refused_as_all_runs_would_count_as_one(per, meant):
+    for policy in (
+        {"budgets": [{"per": per, "window": "day", "usd": 1}]},
+        {"rules": [{"per": per, "rate": 1}]},
+    ):
+        with pytest.raises(BadInput, match=f'Did you mean "{meant}"'):
+            Policy.parse_new(policy)
+    assert Policy.parse_new({"rules": [{"per": f"{meant}_id", "rate": 1}]}).rules

@@ -20,6 +20,7 @@ from planbus.policy.invisible import refuse_invisible
 from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
 from planbus.policy.typos import (
     Typo,
+    is_near_miss,
     looks_like,
     matches_tool,
     nearly_matches_tool,
@@ -30,6 +31,7 @@ from planbus.policy.unchecked import unchecked_reason
 from planbus_schemas.budgets import Quota
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
+from planbus_schemas.names import TENANT, USER
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PROMPT, ToolSpec
 
@@ -117,6 +119,17 @@ class Rule(Settings):
         names = (n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
         return frozenset(f"{name} per {self.per}" if self.per else name for name in names)
 
+    @property
+    def _bars_names(self) -> bool:
+        return bool(self.approvers) or self.self_approval is False
+
+    def _fits_loosely(self, case: RuleInput) -> bool:
+        """Whether the call, which it matches, has a value that it does not bound: null, for a `maximum`."""
+        if self.args is None or case.tool is None or case.args is None:
+            return False
+        args = with_numbers(self.args, with_defaults(case.tool.args, case.args))
+        return not evaluate(self._permitted, args, formats=True)
+
     @cached_property
     def _permitted(self) -> Any:
         return tightened(self.args, present=True)
@@ -157,7 +170,7 @@ class Rule(Settings):
         else:
             fits = restriction_matches(self.args, args)
         # Only a verdict that lets the call through depends on the tool's own validation.
-        lets_through = self.review and fits == (self.review == "allow")
+        lets_through = (self.review and fits == (self.review == "allow")) or (self._bars_names and not fits)
         if lets_through and (why := unchecked_reason(self.args, spec.args, args)):
             raise Undecidable(why)
         return fits
@@ -221,7 +234,20 @@ class Policy(Settings):
         """Stricter than `parse`, for a policy that its author can still fix. A stored one must stay valid."""
         policy = parse_strict(cls, data, source)
         refuse_invisible(data, source)
+        policy._refuse_misspelt_keys(source)
         return policy
+
+    def _refuse_misspelt_keys(self, source: str) -> None:
+        """No run has such a key, so all of them would share one budget or quota."""
+        places = {f"budgets[{index}]": each.per for index, each in enumerate(self.budgets)}
+        places |= {f"rules[{index}]": each.per for index, each in enumerate(self.rules)}
+        for place, per in places.items():
+            for key in TENANT, USER:
+                if per and is_near_miss(per, key):
+                    raise BadInput(
+                        f"{source}, {place}: `per` is {preview(per)}, and all runs that lack that key "
+                        f'would count as one. Did you mean "{key}"?'
+                    )
 
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -258,6 +284,31 @@ class Policy(Settings):
     def names_approvers(self) -> bool:
         """Whether some call may have other approvers than the rest of its run."""
         return any(rule.approvers or rule.self_approval is not None for rule in self.rules)
+
+    def approvers_refusal(self, case: RuleInput) -> Refusal | None:
+        """Why nobody can approve a call: a loose match must not take it from a later rule's approvers."""
+        for name in "approvers", "self_approval":
+            rules, otherwise = self._sources[name]
+            loose: list[_Found] = []
+            value, rule_name = otherwise
+            for rule, found in rules:
+                with contextlib.suppress(Undecidable):
+                    if not rule.matches(case):
+                        continue
+                    loose.append(found)
+                    if not rule._fits_loosely(case):
+                        value, rule_name = loose.pop()
+                        break
+            for later, later_name in [*loose[1:], (value, rule_name)] if loose else ():
+                first, first_name = loose[0]
+                if _admits_more(first, later):
+                    why = (
+                        f"the call is refused, since the policy does not say whether {first_name} or "
+                        f"{later_name} is for it: an argument is missing, or of a type that the first does "
+                        "not bound. Give that rule's `args` a `type` and `required`"
+                    )
+                    return Refusal(why, first_name)
+        return None
 
     def caps(self, principal: Mapping[str, Any]) -> list[Cap]:
         """For each `per`, window and unit, the first budget that is for this principal, or nearly so."""
@@ -324,7 +375,7 @@ class Policy(Settings):
             found = [
                 (index, suspicion)
                 for index, rule in enumerate(self.rules)
-                if rule.review in ("ask", "deny") or rule.approvers or rule.self_approval is False
+                if rule.review in ("ask", "deny") or rule._bars_names
                 for suspicion in self._suspicions_of(index, spec)
             ]
             known = self._suspected[spec.pool] = spec, found
@@ -373,6 +424,17 @@ class Policy(Settings):
             stops = rule.review == "deny" or (rule.review == "ask" and not approved)
             if stops and case.tool and rule._covers(case.tool) and rule._is_for(case.principal):
                 found[f"rules[{index}]"] = rule.args
+        for name in ("approvers", "self_approval") if approved and case.tool else ():
+            for rule, (_, place) in self._sources[name][0]:
+                if rule.matches(case):
+                    break
+                if (
+                    rule._bars_names
+                    and case.tool
+                    and rule._covers(case.tool)
+                    and rule._is_for(case.principal)
+                ):
+                    found[place.partition(".")[0]] = rule.args
         return found
 
     @cached_property
@@ -393,6 +455,13 @@ class Policy(Settings):
             if (own := getattr(limits, name)) is None or value < own
         }
         return msgspec.structs.replace(limits, **narrower) if narrower else limits
+
+
+def _admits_more(first: list[str] | bool, later: list[str] | bool | None) -> bool:
+    """Compares two values of `approvers`, or of `self_approval`."""
+    if isinstance(first, list):
+        return isinstance(later, list) and "*" not in later and not set(first) <= set(later)
+    return first and not later
 
 
 def _unmatched_warning(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:

@@ -9,6 +9,7 @@ from planbus.runs.children import Child
 from planbus.runs.planning import Planning
 from planbus.runs.tasks import Task
 from planbus.runs.transitions import Move
+from planbus.runs.verdicts import Approvers
 from planbus.runs.waits import Wait
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind, StepStatus
@@ -43,8 +44,6 @@ class Questions(dict[str, Question]):
     closed: dict[str, e.QuestionClosed] = field(default_factory=dict)
     #: The id of the open approval of the whole plan.
     plan_review: str | None = None
-    #: The tasks whose arguments an approver has changed.
-    corrected: list[Task] = field(default_factory=list)
 
     def on_asked(self, run: BaseRun, planning: Planning, event: e.QuestionAsked, at: float) -> None:
         question = self[event.question.id] = event.question
@@ -82,7 +81,7 @@ class Questions(dict[str, Question]):
             calls = question.calls if event.how == "approved" else []
             if event.args:
                 task.corrections = task.corrections | {task.fallback_index: task.correction | event.args}
-                self.corrected.append(task)
+                run.corrected.append(task)
                 calls = [event.corrected] if event.corrected else []
             for call in calls:
                 run.tasks[call.step].root.review.approve(call, event.until, with_plan=False)
@@ -116,6 +115,12 @@ def response_error(question: Question, response: Verdict | Reply) -> str | None:
         return None if is_approval else message
     if is_approval:
         return f'Question "{question.id}" is an approval, so it takes no answer. Use `approve` or `deny`.'
+    outcome = response.value.get("outcome") if isinstance(response.value, dict) else response.value
+    is_retry = question.kind is QuestionKind.UNKNOWN_OUTCOME and outcome == "retry"
+    if is_retry and (why := Approvers(question.approvers, question.requester).refusal(response.by)):
+        return (
+            f'A retry may make the call twice, so it takes an approver\'s answer to "{question.id}": {why}.'
+        )
     if question.schema is None or not (found := violations(question.schema, response.value)):
         return None
     if question.kind is QuestionKind.UNKNOWN_OUTCOME:

@@ -57,5 +57,8 @@ def adopt(run: BaseRun, task: Task, kept: Kept) -> None:
     task.move(Move.FAIL if kept.failure else Move.SUCCEED)
     task.value, task.failure, task.fallback_index = kept.value, kept.failure, kept.route
     task.tolerated, task.took_effect = kept.failure is not None, kept.failure is None
+    if kept.correction:
+        task.corrections = {kept.route: kept.correction}
+        run.corrected.append(task)
     if not kept.failure:
         run.calls.succeeded_pools.add(run.pool(task))

@@ -10,10 +10,11 @@ from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.tasks import Task
-from planbus.runs.verdicts import correction_error
+from planbus.runs.verdicts import Approvers, correction_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
+from planbus_schemas.outcomes import Question
 
 
 def on_response(turn: Turn, response: Verdict | Reply) -> None:
@@ -36,20 +37,27 @@ def on_response(turn: Turn, response: Verdict | Reply) -> None:
     elif not response.approved:
         denied = e.QuestionClosed(question=question.id, how="denied", by=response.by, reason=response.reason)
         review.refuse(turn, question, denied)
-    elif isinstance(closed := _approval(turn, task, response), str):
+    elif isinstance(closed := _approval(turn, question, task, response), str):
         # The question is asked again, as the policy has it now. That also tells the client and any parent.
         turn.emit(e.QuestionClosed(question=question.id, how="void", by=response.by, reason=closed))
     else:
         turn.emit(closed)
 
 
-def _approval(turn: Turn, task: Task | None, verdict: Verdict) -> e.QuestionClosed | str:
+def _approval(turn: Turn, question: Question, task: Task | None, verdict: Verdict) -> e.QuestionClosed | str:
     """The event of an approval, or why it does not count. With no `task`, it is of the whole plan."""
     call = RuleInput(turn.run.submission.principal)
     if task:
         call = RuleInput(call.principal, turn.spec_of(task, turn.run.pool(task)), turn.args_of(task))
-    if why := review.approvers(turn, call).refusal(verdict.by):
+    elif review.outdates_plan_review(turn, question):
+        return "the policy now has other approvers for some of the plan's calls"
+    # No rule matches a tool that has left the registry, and it may be back before the call is made.
+    is_gone = task and call.tool is None
+    who = Approvers(question.approvers, question.requester) if is_gone else review.approvers(turn, call)
+    if why := who.refusal(verdict.by):
         return why
+    if refusal := turn.policy.approvers_refusal(call):
+        return refusal.message
     until = review.expiry(turn, turn.policy.setting("approval_expires", call)[0])
     closed = e.QuestionClosed(
         question=verdict.question, how="approved", by=verdict.by, reason=verdict.reason, until=until
@@ -85,7 +93,7 @@ def _correction_refusal(turn: Turn, call: RuleInput) -> str | None:
         )
     if why := correction_error(call.tool, call.args):
         return why
-    if refusal := turn.policy.refusal(call, turn.env.pools):
+    if refusal := turn.policy.refusal(call, turn.env.pools) or turn.policy.approvers_refusal(call):
         return refusal.message
     verdict, rule = turn.policy.setting("review", call)
     return f"the policy denies the corrected call ({rule})" if verdict == "deny" else None

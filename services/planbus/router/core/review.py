@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import digest
+from planbus.common.json_values import digest, same
 from planbus.common.jsonschema.defaults import effective_args
+from planbus.common.text import listing
 from planbus.plans.references import BadReference, roots
 from planbus.policy.policy import RuleInput
 from planbus.router.core import conditions, step_outcomes
@@ -74,12 +75,18 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
             return None
     elif task.root.review.plan_approved and _has_own_approvers(turn, spec, args):
         verdict, rule = "ask", turn.setting("review_plan")[1]
+    stale = _outdated_by_correction(turn, task, args)
+    if stale:
+        verdict, rule = "ask", "the call that it undoes was corrected"
     if earlier := _repeated(turn, task, spec, args):
         verdict, rule = "ask", "it repeats a side effect"
     elif (forked := turn.run.fork.event) and forked.source_live and spec.effect != "read" and not task.undoes:
         verdict, rule = "ask", _SOURCE_LIVE
     if verdict == "allow":
         return rule
+    if refusal := turn.policy.approvers_refusal(call):
+        step_outcomes.tolerate(turn, task, Failure(Code.DENIED, refusal.message), refusal.rule)
+        return None
     why = f" Reason: {task.step.why}" if task.step.why else ""
     if earlier:
         fate = FATES[earlier.fate] + (f" ({'; '.join(earlier.within)})" if earlier.within else "")
@@ -89,6 +96,8 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
         why = f" {source} was still at work, and may make the same call.{why}"
     if outdated:
         why = f" The tool's defaults have changed since it was last approved.{why}"
+    if stale:
+        why = f" It has the value of {listing(stale)} from before an approver corrected that call.{why}"
     entry, who = reviewed(task, spec, args, resolved=True), approvers(turn, call)
     what = f'the child run of app "{spec.app}"' if is_child else f"the {spec.effect} call to {task.tool}"
     turn.ask(
@@ -112,6 +121,23 @@ def approvers(turn: Turn, call: RuleInput) -> Approvers:
     may_self_approve = turn.policy.setting("self_approval", call)[0]
     requester = None if may_self_approve else principal_value(call.principal, USER) or None
     return Approvers(turn.policy.setting("approvers", call)[0], requester)
+
+
+def _outdated_by_correction(turn: Turn, undo: Task, args: dict[str, Any]) -> list[str]:
+    """The corrected arguments of the undone call whose planned values the undo still has."""
+    if not ((done := undo.undoes) and done.correction):
+        return []
+    planned = turn.args_of(replace(done, corrections={})) or {}
+    return [
+        name
+        for name, value in done.correction.items()
+        if name in planned and not same(planned[name], value) and _contains(args, planned[name])
+    ]
+
+
+def _contains(value: Any, part: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return same(value, part) or any(_contains(each, part) for each in inner)
 
 
 def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
@@ -214,9 +240,21 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
 def _has_own_approvers(turn: Turn, spec: ToolSpec, args: dict[str, Any]) -> bool:
     """Whether an approval of the plan cannot stand for one of this call."""
     principal = turn.run.submission.principal
+    call = RuleInput(principal, spec, args)
     return turn.policy.names_approvers and (
-        approvers(turn, RuleInput(principal, spec, args)) != approvers(turn, RuleInput(principal))
+        approvers(turn, call) != approvers(turn, RuleInput(principal))
+        or turn.policy.approvers_refusal(call) is not None
     )
+
+
+def outdates_plan_review(turn: Turn, question: Question) -> bool:
+    """Whether a call that the question covers has got approvers of its own since it was asked."""
+    run = turn.run
+    for call in question.calls if turn.policy.names_approvers else ():
+        spec = turn.env.pools.get(run.pool(run.tasks[call.step.partition("[")[0]]))
+        if call.digest and spec and _has_own_approvers(turn, spec, call.args):
+            return True
+    return False
 
 
 def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from planbus.router.core import step_outcomes
+from planbus.policy.policy import RuleInput
+from planbus.router.core import review, step_outcomes
 from planbus.router.core.interrupts import record_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
+from planbus.runs.verdicts import Approvers
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.messages import CallResult, Failed, Returned
@@ -71,7 +73,12 @@ def resolve(turn: Turn, task: Task) -> bool:
     else:
         text = f"{text.rstrip('.')}. Find out, and answer succeeded, failed or retry."
         schema = _answer_schema(spec.result if spec else {})
-        turn.ask_about_call(task, QuestionKind.UNKNOWN_OUTCOME, text, rule, schema)
+        who = Approvers(None, None)
+        if call.rule == "approval":
+            # A retry uses that approval again.
+            who = review.approvers(turn, RuleInput(run.submission.principal, spec, turn.args_of(task)))
+        kind, details = QuestionKind.UNKNOWN_OUTCOME, {"approvers": who.names, "requester": who.requester}
+        turn.ask_about_call(task, kind, text, rule, schema, **details)
     return True
 
 

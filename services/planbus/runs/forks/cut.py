@@ -177,9 +177,10 @@ def _reused(
             return None
         if task.skipped:
             return e.Kept(skipped=task.skipped)
+        correction = task.correction or None
         if task.status is StepStatus.SUCCEEDED:
-            return e.Kept(value=task.value, route=index)
-        return e.Kept(failure=task.failure, route=index) if task.tolerated else None
+            return e.Kept(value=task.value, route=index, correction=correction)
+        return e.Kept(failure=task.failure, route=index, correction=correction) if task.tolerated else None
 
     whole: dict[str, Task] = {}
     for key in in_order({key: dependencies(step) for key, step in steps.items()}):
@@ -216,8 +217,10 @@ def _state_at(
     for event, at in [(event, record.at) for record in records for event in record.events][:events]:
         if isinstance(event, e.RunStopping):
             unseen += _about_results(run)
-        elif isinstance(event, e.StepSucceeded) and run.stop and run.tasks[event.step].step.observe:
-            unseen.append(Trigger(Reason.OBSERVATION, event.step))
+        elif isinstance(event, e.StepSucceeded) and run.stop:
+            task = run.tasks[event.step]
+            if task.step.observe or (task.correction and run.planning.planned):
+                unseen.append(Trigger(Reason.OBSERVATION, event.step))
         apply(run, event, at)
         if run.version == version:
             return run, []
