@@ -4,17 +4,18 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
-from planbus import App, BadInput
+from planbus import App, BadInput, connect
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer
 from support import story
 from support.direct_calls import STREAK, chain, unhurried  # noqa: F401
 from support.queues import submit_calls, until_waiting
-from support.services import eventually, plan, step
+from support.services import events, eventually, plan, step
 
 DAY = 86_400
 
@@ -134,6 +135,8 @@ async def test_a_pause_outlasts_every_deadline_all_processes_and_a_restore(
     run = await submit_calls(client, "a", 3, tool="charge")
     await until_waiting(client, 3, "default:charge")
     executor.kill()
+    expiry = max(call.not_after for call in await events(run, "dispatched"))
+    await eventually(lambda: time.time() > expiry)
     explained = " ".join((await planbus("explain", run.id)).split())
     assert (
         'It waits for the tool "default:charge", which is paused.' in explained
@@ -155,3 +158,5 @@ async def test_a_pause_outlasts_every_deadline_all_processes_and_a_restore(
     assert await planbus("resume", "charge") == "Resumed default:charge.\n"
     assert json.loads(await planbus("wait", run.id, "--json"))["answer"] == ["a"] * 3
     assert len(services.entries("start")) == 3
+    async with connect() as restored:
+        assert len(await events(restored.run(run.id), "withdrawn")) >= 3
