@@ -37,6 +37,7 @@ CONSTANTS = {
     "Topics in one subscription": "planbus.client.subscriptions:_MAX_TOPICS",
     "A model and its fallbacks": "planbus.common.model_spec:_MAX_MODELS",
     "Examples for a model": "planbus.models.guidance:_MAX_EXAMPLES",
+    "Tools and apps that are paused at once": "planbus_bus.stores.registry:_MAX_PAUSES",
     "Tools of one app": "planbus.executor.pools:MAX_TOOLS",
     "Tools, planners and checks of one namespace": "planbus_bus.provisioning.streams:MAX_CONSUMERS",
     "[Parts of a schema](plans.md#costly-schemas)": "planbus.common.jsonschema.subschemas:MAX_PARTS",

@@ -116,17 +116,6 @@ async def test_a_cancelled_run_leaves_no_held_call_and_no_subject_names_a_tenant
     assert not left
 
 
-async def test_dropping_a_runs_calls_removes_the_live_and_the_held_ones(client, app):
-    async with app.serve():
-        pass
-    async with App("other").serve():
-        runs = [await submit_calls(client, "a", 5, name=name) for name in ("gone", "kept")]
-        await until_waiting(client, 10)
-    assert 5 < len(await held(client)) < 10
-    await client._bus.calls.drop(runs[0].id)
-    assert [b"kept" in each.data for each in await stored(client._bus, "call")] == [True] * 5
-
-
 @pytest.mark.slow
 async def test_two_consumers_count_the_whole_backlog_of_a_pool_with_no_executor(client, app):
     bus = client._bus

@@ -110,15 +110,6 @@ class Calls(Component):
             async for stored in self._js.read(self._stream, subject, 0, up_to):
                 yield stored.seq, peek_fields(stored.data)
 
-    async def drop(self, run_id: str) -> None:
-        """Remove all of a run's requests, held or live."""
-        up_to = await self._js.last_seq(self._stream)
-        await self._js.purge(self._stream, self.held.subject(run_id=run_id), seq=up_to + 1)
-        for live in "call.*", "call.*.*":
-            async for stored in self._js.read(self._stream, f"{self._subjects.root}.{live}"):
-                if peek_fields(stored.data).get("run_id") == run_id:
-                    await self.delete(stored.seq)
-
     async def delete(self, seq: int) -> bool:
         return await self._js.delete(self._stream, seq)
 
