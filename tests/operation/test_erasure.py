@@ -1,5 +1,6 @@
 """`client.erase`, with the services in this process."""
 
+import asyncio
 import itertools
 import time
 from types import SimpleNamespace
@@ -7,15 +8,19 @@ from types import SimpleNamespace
 import pytest
 
 import planbus
+from operation.test_storage import small as small
+from planbus.client.retries import retry
 from planbus.router.cluster_view import ClusterView
-from planbus.router.erasure.eraser import resume_due
+from planbus.router.erasure.eraser import Eraser, resume_due
+from planbus.router.erasure.search import Search
 from planbus.router.retention import Reaper
+from planbus_bus.admin.erasures import Erasures
 from planbus_bus.transport.api import JetStreamApi
 from planbus_schemas import messages as m
-from planbus_schemas.errors import BadInput
+from planbus_schemas.errors import BadInput, StorageFull
 from planbus_schemas.triggers import Skipped, Source, TriggerState
 from support.customer_app import customer_app
-from support.depot import subjects_in, wind_on
+from support.depot import fill_up, subjects_in, wind_on
 from support.erasure import holding, nowhere
 from support.services import asked, eventually, plan, step
 
@@ -201,6 +206,121 @@ async def test_an_erasure_forgets_itself_and_spares_a_run_that_uses_an_id_again(
     assert [each for each in await subjects_in(bus) if each.startswith("claim.eras")] == []
     assert (await theirs.result()).answer == "You said hello"
     assert await client.world.get(fact.key) == fact
+
+
+async def test_a_retry_of_an_earlier_run_with_the_same_id_stays(client, app, monkeypatch):
+    bus = client._bus
+    async with app.serve():
+        await asked(source := await client.submit("mail x", app="crm", principal=OTHER, run_id="r"))
+        await source.cancel()
+        await source.result(30)
+        await asked(theirs := client.run((await retry(bus, "r")).retried_as))
+        await source.delete()
+        wind_on(monkeypatch, 2 * 86_400)
+        await eventually(Reaper(bus, ClusterView(bus), lambda _: True).reap)
+        wind_on(monkeypatch, 0)
+        await finish(client, "say SECRET", run_id="r")
+        monkeypatch.setattr("planbus.router.erasure.search.SKEW_SECONDS", 0)
+        assert [(await client.erase(principal=ACME)).runs for _ in range(2)] == [["r"], []]
+        assert await listed(client) == {theirs.id}
+
+
+async def test_the_forks_of_a_triggers_run_go_with_its_key_however_many(client, app, monkeypatch):
+    for module in "history.related_forks", "router.erasure.search":
+        monkeypatch.setattr(f"planbus.{module}.MAX_LISTED", 1)
+    async with app.serve():
+        await client.world.put("customers/acme/profile", "SECRET")
+        await (source := client.run((await eventually(client.runs))[0].run_id)).result(30)
+        await (theirs := await (await finish(client, "say hello", {})).fork()).result(30)
+        for _ in range(2):
+            await (await source.fork()).result(30)
+        assert len((await client.erase(principal=ACME, keys=["customers/acme/"])).runs) == 3
+    assert await holding(client._bus, "SECRET") == []
+    assert theirs.id in await listed(client)
+
+
+async def test_an_undo_still_has_the_customers_keys(client, app, monkeypatch):
+    refunded = []
+
+    @app.tool(effect="write")
+    async def refund(ctx: planbus.Context) -> None:
+        refunded.extend(fact.value for fact in await ctx.world.list("customers/acme/"))
+
+    await client.world.put("customers/acme/card", "SECRET")
+    steps = (
+        step("a", "reserve", text="x") | {"undo": {"tool": "refund"}},
+        step("b", "mail", text="x", after=["a"]),
+    )
+    async with app.serve():
+        await asked(await client.submit(plan=plan(*steps), app="crm", principal=ACME))
+    with pytest.raises(TimeoutError):
+        await client.erase(principal=ACME, keys=["customers/acme/"])
+    async with app.serve():
+        assert await router_resumes(client._bus, monkeypatch)
+    assert refunded == ["SECRET"]
+    assert await holding(client._bus, "SECRET") == []
+
+
+async def test_of_two_erasures_at_once_one_that_finds_nothing_left_keeps_the_order(client, app, monkeypatch):
+    bus, runs = client._bus, Search.runs
+    async with app.serve():
+        run = await finish(client, "say SECRET")
+
+    async def overtaken(*args, **kwargs):
+        monkeypatch.setattr(Search, "runs", runs)
+        [(version, order)] = [each async for each in Erasures(bus).all()]
+        # It was ordered first, so its version is not the newest.
+        await Eraser(bus, order, version - 1).run(30)
+        return await runs(*args, **kwargs)
+
+    monkeypatch.setattr(Search, "runs", overtaken)
+    await client.erase(principal=ACME)
+    await bus.blobs.put(run.id, b"A tool stores SECRET late.")
+    await router_resumes(bus, monkeypatch)
+    assert await holding(bus, "SECRET") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("small", ["server"], indirect=True)
+async def test_an_erasure_frees_the_storage_that_it_needs(small, app):
+    async with app.serve():
+        theirs = await finish(small, "say hello", OTHER)
+        await finish(small, "reserve SECRET", input={"file": "SECRET " * 40_000}, run_id="r")
+    await fill_up(small)
+    with pytest.raises(StorageFull, match="planbus delete"):
+        await small.erase(principal={"tenant": "nobody"})
+    assert (await small.erase(principal=ACME)).runs == ["r"]
+    assert await holding(small._bus, "SECRET") == []
+    assert (await theirs.result()).answer == "You said hello"
+
+
+async def test_a_run_that_was_deleted_while_storage_was_full_is_erased(client, app):
+    async with app.serve():
+        run = await finish(client, "reserve SECRET")
+    assert await client._bus.purger.truncate(run.id)
+    assert (await client.erase(principal=ACME, timeout=2)).runs == [run.id]
+    assert await holding(client._bus, "SECRET") == []
+
+
+@pytest.mark.slow
+async def test_held_calls_corrections_and_retries_go_while_the_app_is_paused(client, app):
+    bus, whose = client._bus, {"app": "crm", "principal": ACME}
+    async with app.serve():
+        await asked(corrected := await client.submit("mail x", **whose))
+        await corrected.approve(args={"text": "SECRET"})
+        await asked(cancelled := await client.submit("mail SECRET", **whose))
+        await cancelled.cancel()
+        await asyncio.gather(corrected.result(30), cancelled.result(30))
+        await asked(client.run((await retry(bus, cancelled.id)).retried_as))
+        await client.pause("crm:reserve")
+        theirs = await client.submit("reserve public", app="crm", principal=OTHER)
+        await client.submit("reserve SECRET", **whose)
+        await eventually(lambda: bus.calls.held.exists("acme"))
+        await client.pause("crm:*")
+        assert len((await client.erase(principal=ACME)).runs) == 4
+        assert await holding(bus, "SECRET") == await holding(bus, "claim.retry") == []
+        await asyncio.gather(client.resume("crm:*"), client.resume("crm:reserve"))
+        assert (await theirs.result(30)).answer == "public"
 
 
 class Killed(BaseException):

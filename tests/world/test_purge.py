@@ -104,6 +104,28 @@ async def test_a_blob_that_facts_of_format_1_share_goes_with_the_last_of_them(cl
     assert await stored(bus, "blob") == []
 
 
+async def test_keep_and_a_backup_leave_a_blob_of_format_1_to_the_facts_that_share_it(
+    client, after_the_grace, tmp_path
+):
+    bus = client._bus
+    blob = await bus.blobs.put(SHARED, msgspec.json.encode(LARGE), WORLD_OWNER)
+    for key, version in ("a", 1), ("a", 2), ("b", 1):
+        entry = Entry(1, f"{key}{version}", fact={"key": key, "version": version}, blobs={"value": blob})
+        await bus.js.store(bus.facts.codec.subject(None, key), msgspec.json.encode(entry))
+    await client.world.declare("*", keep=1)
+    await client.world.put("b", "small")
+    assert await HistoryTrimmer(bus).trim() == 2
+    await back_up(bus, tmp_path / "backup")
+    await client.world.put("a", "small")
+    assert await HistoryTrimmer(bus).trim() == 1
+    assert await stored(bus, "blob") == []
+
+    async with open_bus(None, f"{bus.namespace}-2", name="test", retry_timeout=20, restoring=True) as copy:
+        with reading(tmp_path / "backup") as found:
+            await restore(copy, found, final=True)
+        assert [fact.value for fact in (await copy.facts.versions(None, "a", 0)).facts] == [LARGE]
+
+
 async def test_a_second_purge_finishes_one_that_broke_off(client, monkeypatch):
     await client.world.put("a/k", LARGE)
     with monkeypatch.context() as patch, pytest.raises(TypeError):

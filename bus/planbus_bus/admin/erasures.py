@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.stores.dead_letters import DeadLetter, attributed, principal_digests
+from planbus_bus.stores.run_entries import open_run_entry
 from planbus_bus.subjects import text_of
 from planbus_bus.transport.api import Stored
 from planbus_schemas.errors import PlanbusError
@@ -47,7 +48,9 @@ class Order(msgspec.Struct, kw_only=True):
 
     principal: list[str]
     prefixes: list[Prefix] = []
+    #: When it was last ordered, and when first.
     at: float
+    first_at: float = 0.0
     #: When routers take it up.
     due: float
     #: When the last finished search began. Until there is one, any run of the principal is erased.
@@ -118,6 +121,12 @@ class Erasures:
             name, cell = text_of(stored.subject.rpartition(".")[2]), self._bus.claims.decode_cell(stored)
             if name and cell:
                 yield name, stored.seq, cell.value
+
+    async def has_indexed_principal(self, run_id: str) -> bool:
+        entry = await self._js.last(self._subjects.stream("run"), f"{self._subjects.of('run', run_id)}.*.*")
+        with contextlib.suppress(MalformedMessage, UnsupportedVersion):
+            return entry is not None and open_run_entry(entry).complete
+        return False
 
     async def queued_submissions(self) -> AsyncIterator[Queued]:
         """A deferred message moves from the inbox to the timers and back, so the timers are read twice."""

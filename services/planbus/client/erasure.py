@@ -15,7 +15,7 @@ from planbus_bus.admin.erasures import Erasures, Order, Prefix
 from planbus_bus.bus import Bus
 from planbus_bus.stores.dead_letters import principal_digests
 from planbus_bus.stores.runlog import UnreadableLog
-from planbus_schemas.errors import BadInput
+from planbus_schemas.errors import BadInput, StorageFull
 from planbus_schemas.names import principal_value
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ async def erase(
     timeout: float = ERASE_SECONDS,
 ) -> Erasure:
     """The data is gone unless the result has anything `left`. `timeout` bounds the wait for live runs."""
-    from planbus.router.erasure.eraser import RESUME_SECONDS, Eraser
+    from planbus.router.erasure.eraser import RESUME_SECONDS, Eraser, free_storage
 
     digests, texts, store = (
         principal_digests(_checked_principal(principal)),
@@ -72,6 +72,7 @@ async def erase(
         raise BadInput("`timeout` is a number of seconds.")
     if not dry_run:
         await store.require_rights()
+    has_freed = False
     while True:
         order = Order(principal=digests, at=time.time(), due=time.time() + RESUME_SECONDS)
         version, earlier = await store.get(order.id)
@@ -79,11 +80,18 @@ async def erase(
         prefixes = [*(earlier.prefixes if earlier else ()), *(Prefix.of(text, revision) for text in texts)]
         order.prefixes = [*{each.digest: each for each in prefixes}.values()]
         order.first_revision = earlier.first_revision if earlier else revision
+        order.first_at = earlier.first_at if earlier else order.at
         if dry_run:
             return await _preview(bus, order)
-        if written := await store.swap(order, version):
-            break
-    progress = await Eraser(bus, order, written).run(timeout)
+        try:
+            if written := await store.swap(order, version):
+                progress = await Eraser(bus, order, written).run(timeout)
+                break
+        except StorageFull:
+            if has_freed:
+                raise
+            await free_storage(bus, order)
+            has_freed = True
     return Erasure(
         runs=sorted(progress.runs - progress.left),
         threads=sorted(progress.threads),

@@ -11,7 +11,7 @@ from planbus_schemas.events import Record
 from planbus_schemas.outcomes import SideEffect
 
 # Each fork records the effects of earlier forks, so reading the newest covers the older ones too.
-_MAX_READ = 16
+MAX_LISTED = 16
 
 
 class OtherForks(NamedTuple):
@@ -31,12 +31,12 @@ async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None
         forks = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
         if joining is None or joining in forks:
             break
-        if await bus.claims.swap("fork", original, value=[joining, *forks][:_MAX_READ], version=version):
+        if await bus.claims.swap("fork", original, value=[joining, *forks][:MAX_LISTED], version=version):
             break
     own: list[SideEffect] = []
     carried: list[SideEffect] = []
     live = False
-    for run_id in forks[:_MAX_READ]:
+    for run_id in forks[:MAX_LISTED]:
         if run_id not in (joining, source[0].run_id):
             # The inbox first: a submission leaves it only once it is in the log.
             submitted = await bus.inbox.has_submission(run_id)

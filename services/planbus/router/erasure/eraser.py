@@ -15,7 +15,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from planbus.history.reader import History
-from planbus.router.erasure.search import AT_ONCE, Origin, Search
+from planbus.router.erasure.search import AT_ONCE, SKEW_SECONDS, Origin, Search
 from planbus.router.memory import replay_if_safe
 from planbus.router.retention import tombstone_of
 from planbus.runs.state import Run
@@ -36,7 +36,6 @@ RESUME_SECONDS = 5.0
 _UNFINISHED_SECONDS, _MAX_INTERVAL = 60.0, 86_400.0
 # How long an ended run is given for its last results, which report their cost.
 _SETTLE_SECONDS = 5.0
-_SKEW_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 # For how long a run's calls are assumed able to start, if its log cannot be replayed.
 _UNKNOWN_SECONDS = 7 * 86_400
@@ -79,6 +78,8 @@ class Eraser:
         self._marks = await marked_runs(self._bus, self._order, forget=True)
         progress.runs |= self._undeleted()
         await self._find()
+        # Another process may have marked and deleted runs before the search could see them.
+        self._marks = await marked_runs(self._bus, self._order, forget=True) | self._marks
         while True:
             await self._delete_runs(deadline)
             await self._sweep()
@@ -94,7 +95,7 @@ class Eraser:
 
     async def _find(self) -> bool:
         """Marks the runs that are new, and returns whether there were any."""
-        began, since = time.time(), self._searched_at and self._searched_at - _SKEW_SECONDS
+        began, since = time.time(), self._searched_at and self._searched_at - SKEW_SECONDS
         found = await self._search.runs(self._marks, since, by_principal=self._order.searched_at is None)
         ids = [*{*found.runs, *found.unstarted} - self._undeleted()]
         heads = await self._bus.log.heads(ids)
@@ -171,6 +172,9 @@ class Eraser:
                         return
         if run.deleted_by is None:
             await bus.purger.delete(tombstone_of(run, BY, now), seq)
+        else:
+            # A run that was truncated reads as deleted, and has no tombstone yet.
+            await bus.purger.purge(run_id)
 
     async def _sweep(self) -> None:
         """Removes what deleting a run leaves, and what has been stored for the deleted runs since."""
@@ -205,6 +209,9 @@ class Eraser:
             purged, remaining = await self._search.shared_keys(self._marks, self._revision)
             for key, version in remaining.items():
                 await self._store.mark(self._order, "key", key_hash(key), version.revision)
+            if self._undeleted():
+                # An undo may still need the keys.
+                return
             await facts.purger.purge_keys(None, purged)
             self._progress.purged_keys += sum(version.opened is not None for version in purged)
         self._revision = revision
@@ -230,6 +237,22 @@ class Eraser:
         due = now + min(max(now - order.at, RESUME_SECONDS), longest)
         later = replace(order, due=due, searched_at=self._searched_at, revision=self._revision)
         await self._store.swap(later, self._version)
+
+
+async def free_storage(bus: Bus, order: Order) -> None:
+    """Truncates the principal's ended runs, which needs no write."""
+
+    async def truncate(run_id: str) -> None:
+        # Otherwise only its log says whose it is, and no search would find the rest of it.
+        if await Erasures(bus).has_indexed_principal(run_id):
+            await bus.purger.truncate(run_id)
+
+    async for page in bus.indexes.newest_runs():
+        runs = [run for _, run in page if order.covers(run.principal)]
+        heads = await bus.log.heads([each for run in runs for each in (run.run_id, run.parent) if each])
+        live = {run_id for run_id, head in heads.items() if not head.ended}
+        ended = (run.run_id for run in runs if live.isdisjoint((run.run_id, run.parent)))
+        await _concurrently(truncate, ended)
 
 
 async def marked_runs(bus: Bus, order: Order, *, forget: bool) -> dict[str, bool]:

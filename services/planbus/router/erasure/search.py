@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
+from planbus.history.related_forks import MAX_LISTED
 from planbus.history.threads import owner_key
 from planbus_bus.admin.erasures import Erasures, Order, Queued
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.stores.fact_purge import Version
+from planbus_bus.stores.run_entries import Selection
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.transport.api import Stored
 from planbus_schemas.errors import BadInput
@@ -22,6 +24,7 @@ from planbus_schemas.messages import Envelope, Submit
 from planbus_schemas.names import checked, thread_of
 
 AT_ONCE = 16
+SKEW_SECONDS = 60.0
 # The ids of the runs that routers start for a fact, with its revision unless a person fired the trigger.
 _FOR_FACT = re.compile(r"(?:dispute-|[^@]+:[^@]+@r)(\d+)|[^@]+:[^@]+@hand-\w+")
 _NEEDED = "principal", "parent", "fork", "dispute", "caused_by", "retry_of", "app"
@@ -40,6 +43,8 @@ class Origin:
     key: str | None = None
     revision: int | None = None
     writer: str | None = None
+    #: It started before the erasure was first ordered.
+    is_old: bool = False
 
 
 def origin_of(run_id: str, submission: Submit) -> Origin:
@@ -87,14 +92,15 @@ class Search:
             origins += [origin] if origin else []
         erased = {*known, *found.unstarted}
         for origin in origins:
-            if (by_principal and order.covers(origin.principal)) or self._derives_from(origin, erased):
+            # An old run that names a known id, and comes before it here, means an earlier run with that id.
+            holds = not origin.holds.isdisjoint(found.runs if origin.is_old else erased)
+            if holds or (by_principal and order.covers(origin.principal)) or self._is_for_key(origin, erased):
                 found.runs.add(origin.run_id)
                 erased.add(origin.run_id)
                 owners.add(owner_key(origin.app, origin.principal))
                 if origin.key is not None:
                     # They have its input, and ids that do not tell.
-                    forks = (await bus.claims.get("fork", origin.run_id))[1]
-                    found.runs |= await self._forks_among(forks, origin.run_id)
+                    found.runs |= await self._forks_of(origin)
                     erased |= found.runs
             elif origin.key is not None:
                 found.for_facts.append(origin)
@@ -109,23 +115,32 @@ class Search:
             return str(fields["events"][0]["submission"]["parent"]["run_id"])
         return None
 
-    def _derives_from(self, origin: Origin, erased: Collection[str]) -> bool:
-        if not origin.holds.isdisjoint(erased):
-            return True
+    def _is_for_key(self, origin: Origin, erased: Collection[str]) -> bool:
         if origin.key is None or (through := self._order.purges_through(origin.key)) is None:
             return False
         if origin.revision is None:
             return origin.writer in erased or self._order.searched_at is None
         return origin.writer in erased or origin.revision <= through
 
-    async def _forks_among(self, listed: object, source: str) -> set[str]:
+    async def _forks_of(self, source: Origin) -> set[str]:
+        listed = (await self._bus.claims.get("fork", source.run_id))[1]
         names = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
-        family, origins = {source, *names}, await asyncio.gather(*map(self._logged_origin, names))
-        return {each.run_id for each in origins if each and not each.holds.isdisjoint(family)}
+        family, forks = {source.run_id, *names}, set[str]()
+        if len(names) >= MAX_LISTED:
+            # The list has only the newest. Every fork has its source's app and principal.
+            pages = self._bus.indexes.newest_runs(selection=Selection(app=source.app))
+            names += [
+                run.run_id async for page in pages for _, run in page if run.principal == source.principal
+            ]
+        for name in reversed(names):
+            if (origin := await self._logged_origin(name)) and not origin.holds.isdisjoint(family):
+                family.add(name)
+                forks.add(name)
+        return forks
 
     async def _indexed(self, since: float | None, *, by_principal: bool) -> list[Origin]:
         """Oldest first, so that each follows the runs whose data it holds."""
-        origins: list[Origin] = []
+        origins, ordered_at = list[Origin](), self._order.first_at - SKEW_SECONDS
         async for page in self._bus.indexes.newest_runs(since=since):
             runs = [run for _, run in page if since is None or (run.started_at or since) >= since]
             # Only a log names a fork's source, but a fork has its source's principal.
@@ -136,10 +151,11 @@ class Search:
                 logged |= {each.run_id: each for each in read if each}
             for run in runs:
                 holds = frozenset(filter(None, (run.parent, run.retry_of)))
+                is_old = (run.started_at or ordered_at) < ordered_at
                 if run.run_id in logged:
-                    origins.append(logged[run.run_id])
+                    origins.append(replace(logged[run.run_id], is_old=is_old))
                 elif holds or self._order.covers(run.principal):
-                    origins.append(Origin(run.run_id, run.app, run.principal, holds))
+                    origins.append(Origin(run.run_id, run.app, run.principal, holds, is_old=is_old))
         return origins[::-1]
 
     async def _logged_origin(self, run_id: str) -> Origin | None:
