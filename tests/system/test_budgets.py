@@ -142,16 +142,11 @@ async def test_a_reservation_that_no_run_stands_behind_is_released(client, monke
 
 
 @pytest.mark.slow
-async def test_a_cancelled_run_does_not_reserve_for_ever_for_a_call_whose_executor_died(
-    services, client, tmp_path
-):
-    app = tmp_path / "app.py"
-    app.write_text(APP.read_text().replace('effect="write"', 'effect="write", timeout=4'))
-    _, *others = services.start(routers=1, policy=monthly(usd=1), app=app)
+async def test_a_cancelled_run_does_not_reserve_for_ever_for_a_call_whose_executor_died(services, client):
+    _, executor = services.start(policy=monthly(usd=1) | {"unavailable_after": 3}, app=APP)
     run = await client.submit(plan=buying(1, 1, 60), principal=ACME)
     await eventually(lambda: services.entries("buy"))
-    for each in others:
-        each.kill()
+    executor.kill()
     await run.cancel()
     assert (await run.result(30)).status == "cancelled"
     assert (await settled(client)).used == 0

@@ -7,7 +7,6 @@ record and before the acknowledgement, so whoever takes the run over makes up fo
 
 import asyncio
 import logging
-import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -44,14 +43,6 @@ _ENTRIES_AT_ONCE = 256
 
 def _bare(entry: RunUsage) -> RunUsage:
     return replace(entry, at=0.0, records=0)
-
-
-def _lapses_at(history: History) -> float:
-    """When an ended run stops reserving for calls whose results may never come, as their executor is gone."""
-    if not (history.run.end and history.last):
-        return math.inf
-    timeouts = (sent.call.timeout for sent in history.run.calls.in_flight.values())
-    return history.last.at + max(timeouts, default=0.0)
 
 
 class LedgerView:
@@ -174,8 +165,7 @@ class Account:
         if not (caps or run.usage.spent != Cost() or audit) or not run.nonce:
             return
         audited = self._last(run)[0]
-        lapsed = time.time() > _lapses_at(history)
-        balances = NO_BALANCES if lapsed else await self.balances(run, run.submission, policy)
+        balances = await self.balances(run, run.submission, policy)
         if time.monotonic() > self._reserved_at + _AUDIT_SECONDS / 2 or not (self._stored or caps):
             # An audit may have removed the reservation of a router that was frozen before its append.
             self._stored, self._reserved_at = await self._bus.usage.get(run.nonce), float("inf")
@@ -195,8 +185,7 @@ class Auditor:
     def __init__(self, bus: Bus, view: LedgerView, policy_for: Callable[[Submit], Policy]) -> None:
         self._bus, self._view, self._policy_for = bus, view, policy_for
         # By nonce, the version of the entry and the time of the log's last record when they last agreed.
-        # That holds until the time that is with them.
-        self._agreed: dict[str, tuple[tuple[int, float | None], float]] = {}
+        self._agreed: dict[str, tuple[int, float | None]] = {}
 
     async def run(self, is_preferred: Callable[[], bool]) -> None:
         tidied_at = time.monotonic()
@@ -222,14 +211,12 @@ class Auditor:
         agreed, self._agreed = self._agreed, {}
         for nonce, (version, entry) in held.items():
             head = heads.get(entry.run_id or "")
-            state, (then, until) = (version, head.at if head else None), agreed.get(nonce, (None, 0.0))
-            if state != then or time.time() > until:
-                history = await History.load(bus.log, entry.run_id or "")
-                await self._correct(history, nonce, version, entry)
-                until = _lapses_at(history)
-            self._agreed[nonce] = state, until
+            if agreed.get(nonce) != (state := (version, head.at if head else None)):
+                await self._correct(nonce, version, entry)
+            self._agreed[nonce] = state
 
-    async def _correct(self, history: History, nonce: str, version: int, entry: RunUsage) -> None:
+    async def _correct(self, nonce: str, version: int, entry: RunUsage) -> None:
+        history = await History.load(self._bus.log, entry.run_id or "")
         if self._view.stored.get(nonce, (0,))[0] != version:
             return
         if history.run.nonce == nonce and history.run.deleted_by is None:
