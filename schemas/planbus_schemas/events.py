@@ -393,10 +393,11 @@ class OutcomeUnknown(_Event, tag="outcome_unknown", kw_only=True):
 
 
 class SettleFailed(_Event, tag="settle_failed", kw_only=True):
-    """The tool's own check could not tell whether the call took effect."""
+    """The tool's own check could not tell whether the call took effect. With `again`, it is asked anew."""
 
     step: str
     message: str
+    again: bool = False
 
 
 class LateResult(_Event, tag="late_result", kw_only=True):

@@ -75,6 +75,8 @@ class Fired(Struct, frozen=True):
 class Skipped(Struct, frozen=True):
     at: float
     reason: str
+    # Of the fact that did not fire it, so that an erasure can find the skip.
+    key: str | None = None
 
 
 class TriggerState(Struct, frozen=True, kw_only=True, omit_defaults=True):

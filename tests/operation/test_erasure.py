@@ -163,7 +163,7 @@ async def test_dead_letters_go_by_their_run_or_principal_even_past_the_bytes_tha
 
 
 async def test_a_triggers_skips_forget_the_purged_keys(client):
-    skips = [Skipped(0, f'Version 1 of "{key}" cannot be checked.') for key in ("c/acme/SECRET", "c/other/k")]
+    skips = [Skipped(0, "It cannot be checked.", key) for key in ("c/acme/SECRET", "c/other/k")]
     state = TriggerState(nonce="n", source=Source(fact="c/*"), skips=skips)
     await client._bus.triggers.swap("crm:t", state, 0)
     await client.erase(principal=ACME, keys=["c/acme/"])

@@ -50,6 +50,20 @@ def test_a_call_that_expired_in_a_pause_is_made_again_with_its_approval_and_only
     assert s.report.status == "failed"
 
 
+@pytest.mark.parametrize("withdrawn", [True, False])
+def test_a_settle_that_expires_in_a_pause_is_asked_again(withdrawn):
+    s = story.Story(story.step("a", "charge"), policy={"on_unknown": "fail"})
+    s.is_lost("a")
+    s.environment.paused_until["default:charge"] = DAY
+    s.wait(100)
+    while withdrawn and not s.run.calls.withdrawing:
+        s.wait(30)
+    s.withdrawals_finish() if withdrawn else s.fails("a", Code.UNAVAILABLE)
+    assert [call.settle for call in s.calls("a")] == [False, True, True]
+    s.returns("a")
+    assert s.report.status == "succeeded"
+
+
 def test_the_wait_for_an_executor_begins_when_the_pause_ends():
     s = paused_story("default:write", 100, story.step("a", "write"))
     s.wait(129)

@@ -174,8 +174,10 @@ def on_unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
 
 
 def on_settle_failed(run: Run, event: e.SettleFailed) -> None:
-    if sent := run.tasks[event.step].in_flight:
+    if sent := (task := run.tasks[event.step]).in_flight:
         run.calls.remove_in_flight(sent)
+    if event.again:
+        task.uncertain.settle_tried = False
 
 
 def on_dropped(run: Run, event: e.StepDropped) -> None:

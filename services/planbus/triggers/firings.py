@@ -66,10 +66,12 @@ def on_fact(trigger: RunTrigger, fact: Fact, now: float) -> Firing | Skipped | N
         if trigger.when is not None and not tight_fits(trigger.when, fact.value):
             return None
     except Undecidable as why:
-        return Skipped(now, f"{what} cannot be checked against `when`: {why}.")
+        return Skipped(now, f"{what} cannot be checked against `when`: {why}.", fact.key)
     if (depth := depth_of(fact.trace_id)) >= MAX_CHAIN:
         writer = f"run {preview(fact.run_id)}" if fact.run_id else "a run"
-        return Skipped(now, f"{what} is from {writer}, which ends a chain of {depth} triggered runs.")
+        return Skipped(
+            now, f"{what} is from {writer}, which ends a chain of {depth} triggered runs.", fact.key
+        )
     name = f"{trigger.key}@r{fact.revision}"
     cause = fact_cause(trigger, fact)
     return Firing(run_id=name, cause=cause, position=fact.revision, depth=depth, writer=fact.run_id)

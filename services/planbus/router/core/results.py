@@ -11,15 +11,20 @@ from planbus_schemas.outcomes import Failure
 
 _RETRIED = (Code.RETRY, Code.CRASHED, Code.TIMEOUT, Code.LOST)
 
+_PAUSED = "the tool was paused"
+
 
 def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     """A result for no call in flight is a duplicate or superseded, unless a late result is awaited."""
     run = turn.run
     if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
         turn.record_work(result.call, result.work)
-        if sent.call.settle:
+        expired = _has_expired(result) and _was_paused(turn, sent)
+        if sent.call.settle and expired:
+            unknown_outcomes.on_settle_failed(turn, sent.task, _PAUSED, again=True)
+        elif sent.call.settle:
             unknown_outcomes.on_settle_result(turn, sent.task, result)
-        elif _has_expired(result) and _was_paused(turn, sent):
+        elif expired:
             turn.withdraw([] if sent.withdrawing else [result.call], "overdue")
             _withdrawn(turn, sent)
         else:
@@ -128,7 +133,10 @@ def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
 def _withdrawn(turn: Turn, sent: InFlightCall) -> None:
     task, why = sent.task, sent.withdrawing
     if sent.call.settle:
-        unknown_outcomes.on_settle_failed(turn, task, "nobody serves the tool")
+        again = why == "overdue" and _was_paused(turn, sent)
+        unknown_outcomes.on_settle_failed(
+            turn, task, _PAUSED if again else "nobody serves the tool", again=again
+        )
         return
     turn.emit(e.Withdrawn(call=sent.call.call))
     if why == "revised" or not step_outcomes.may_call_again(turn, task):

@@ -55,6 +55,7 @@ def resolve(turn: Turn, task: Task) -> bool:
                 rule="the tool's settle",
                 rate=call.rate,
                 concurrency=call.concurrency,
+                quotas=call.quotas,
                 settle=True,
             )
         )
@@ -107,8 +108,8 @@ def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
         step_outcomes.retry(turn, task, task.failure)
 
 
-def on_settle_failed(turn: Turn, task: Task, message: str) -> None:
-    turn.emit(e.SettleFailed(step=task.key, message=message))
+def on_settle_failed(turn: Turn, task: Task, message: str, *, again: bool = False) -> None:
+    turn.emit(e.SettleFailed(step=task.key, message=message, again=again))
     _resolve_unless_stopping(turn, task)
 
 

@@ -223,7 +223,7 @@ class Eraser:
         for name in triggers.all():
             version, state = triggers.cached(name)
             while state and state.source and state.source.fact:
-                kept = [s for s in state.skips if order.purges_through(s.reason.partition('"')[2]) is None]
+                kept = [s for s in state.skips if s.key is None or order.purges_through(s.key) is None]
                 if kept == state.skips or await triggers.swap(name, replace(state, skips=kept), version):
                     break
                 version, state = await triggers.get(name)
