@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from itertools import takewhile
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from starlette.routing import Route
 
+from console.harness import step
 from console.tenants import Tenant, gateway, signed_in, unique
 from planbus.console import web
 from planbus.console.gateways import Gateways
@@ -122,12 +124,15 @@ def aimed_at(route, target):
     ]
 
 
-def attempt(caller, route, path, query, body):
-    """The status and the text. Of a stream, that is only what comes first."""
+def attempt(caller, route, path, query, body, *, reading=False):
+    """The status and the text. With `reading`, a stream is read until it tells of the caller's new run."""
     with caller.http.stream(route.method, path, params=query, json=body) as response:
         if not (route.streams and response.is_success):
             return response.status_code, response.read().decode()
-        return response.status_code, ""
+        if not reading:
+            return response.status_code, ""
+        caller.asked(own := caller.start(step("pay", "send")))
+        return response.status_code, "".join(takewhile(lambda it: own not in it, response.iter_lines()))
 
 
 def test_nothing_is_served_but_files_and_routes_that_have_a_rule():
@@ -158,12 +163,13 @@ def test_another_tenant_cannot_tell_what_is_the_victims_from_what_never_was(rout
     for real, unreal in zip(aimed_at(route, victim), aimed_at(route, absent), strict=True):
         answers = []
         for request, target in (real, victim), (unreal, absent):
-            status, text = attempt(stranger, route, *request)
+            status, text = attempt(stranger, route, *request, reading=True)
             # It may be told back what it has sent.
             for name in "key", "thread", "run", "name":
                 if quote(value := getattr(target, name), safe="") in request[0] or value in str(request):
                     text = text.replace(value, name)
-            assert not any(each in text for each in (victim.marker, victim.run, victim.name)), text
+            theirs = victim.marker, victim.run, victim.failed, victim.name
+            assert not any(each in text for each in theirs), text
             answers.append((status, text if status >= 400 else ""))
         assert answers[0] == answers[1]
         if route.operation_id in SHARED:

@@ -88,6 +88,12 @@ class Backend:
             if family(cached.run):
                 cached.family = await read_family(self.bus.log, cached.timeline, cached.descendants)
             cached.mask = await self.masks.of(*cached.family)
+            # A child run has its parent's principal, but may be of another app.
+            cached.family = {
+                run_id: each
+                for run_id, each in cached.family.items()
+                if run_id == client.id or identity.reaches_app(each.run.app)
+            }
             yield cached
 
 

@@ -96,8 +96,12 @@ class Caller:
         self.require_app(app, map(tool_of, actions))
 
     def may_use(self, key: str, scope: str | None, *, writing: bool = False) -> bool:
-        """A run's own keys go with the run, which the caller must reach."""
-        return scope is not None or may_use(self.identity.world, key, writing=writing)
+        """A run's own keys go with the run, which the caller must reach.
+
+        They hide the shared ones from its plan, so a token for goals only writes just those it is given.
+        """
+        is_open = scope is not None and not (writing and self.identity.goals_only)
+        return is_open or may_use(self.identity.world, key, writing=writing)
 
     def require_key(self, key: str, scope: str | None, *, writing: bool = False) -> None:
         if not self.may_use(key, scope, writing=writing):

@@ -18,6 +18,7 @@ from planbus.plans.secrets import Mask
 from planbus.runs.questions import response_error
 from planbus.runs.verdicts import Approvers
 from planbus_bus.stores.runlog import UnreadableLog
+from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
 from planbus_schemas.messages import Reply, Verdict
 from planbus_schemas.outcomes import Closing, Question
@@ -187,12 +188,20 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
     async with masking_errors(backend, run_id):
         async with backend.open_run(client) as cached:
             asked = _asked(cached, run_id, response.question)
+        if asked.question.kind is QuestionKind.UNKNOWN_OUTCOME and backend.caller.identity.goals_only:
+            _require_approver(backend)
         if why := response_error(asked.question, response):
             raise BadInput(why)
         try:
             yield client
         except BadInput as error:
             raise _refusal(asked, response)(str(error)) from None
+
+
+def _require_approver(backend: Backend) -> None:
+    """Resolving an unknown outcome states a call's result, or has the call made again."""
+    if set(APPROVER.roles).isdisjoint(backend.caller.identity.roles):
+        raise NotGranted("A client for goals only may not resolve an unknown outcome. Ask an approver.")
 
 
 def _refusal(asked: Asked, response: Verdict | Reply) -> type[PlanbusError]:

@@ -15,6 +15,7 @@ from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
 from planbus.common.text import preview
 from planbus.console.access import READER
+from planbus.console.api.confined import confine_event
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
@@ -173,4 +174,6 @@ async def follow_run(
                 return
             for event in events_of(record) if record else ():
                 if (count := count + 1) > last_event_id:
-                    yield Sent(masked(mask, event), count)
+                    shown: Any = masked(mask, event)
+                    await confine_event(backend, event.kind, shown["data"])
+                    yield Sent(shown, count)

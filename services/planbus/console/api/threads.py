@@ -9,6 +9,7 @@ from msgspec import Struct
 from planbus.client.stream import Chunk, RunStream
 from planbus.client.threads import ThreadClient, ThreadConflict, make_post
 from planbus.console.access import CLIENT, READER
+from planbus.console.api.confined import confine_event
 from planbus.console.api.steering import Started
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Limit, NotFound, Position, Routes, Sent
@@ -108,4 +109,6 @@ async def stream_run(
         async for chunk in chunks:
             count += chunk.kind == "event"
             if chunk.kind != "event" or count > seen:
+                if chunk.event:
+                    await confine_event(backend, chunk.event.kind, chunk.event.data)
                 yield Sent(chunk, max(count, seen))

@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
 
 from planbus.common.documents import yaml_text
 from planbus.console.access import READER
+from planbus.console.api.confined import confine_trigger
 from planbus.console.backend import Backend
 from planbus.console.changes import Changed
 from planbus.console.routing import PAGE, NotFound, Position, Routes, Sent, masked
@@ -137,7 +139,11 @@ async def get_versions(backend: Backend, run: str, version: Position | None = No
             for count, each in enumerate(versions, 1)
         ]
         text = await asyncio.to_thread(yaml_text, cached.mask.document(msgspec.to_builtins(plan)))
-        return masked(cached.mask, Versions(listed, number, diff(before, plan), text))
+        shown = masked(cached.mask, Versions(listed, number, diff(before, plan), text))
+    for each in cast(Any, shown)["versions"]:
+        for trigger in each["triggers"]:
+            await confine_trigger(backend, trigger)
+    return shown
 
 
 @routes.get(f"{PAGE}/changes", READER)

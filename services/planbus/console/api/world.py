@@ -54,7 +54,7 @@ def _runs_of(fact: Fact) -> list[str]:
 
 async def masked_facts(backend: Backend, facts: list[Fact]) -> list[Fact]:
     """A tool may have written a secret that it was given into a fact."""
-    shown = [await _with_own_runs(backend, fact) for fact in facts]
+    shown = [await with_own_runs(backend, fact) for fact in facts]
     if not await backend.masks.any():
         return shown
     masks = {
@@ -64,12 +64,12 @@ async def masked_facts(backend: Backend, facts: list[Fact]) -> list[Fact]:
     return [masked(mask, it) if (mask := masks.get(tuple(_runs_of(fact)))) else it for fact, it in pairs]
 
 
-async def _with_own_runs(backend: Backend, written: W) -> W:
+async def with_own_runs(backend: Backend, written: W) -> W:
     """A key may be open to several tenants. Which of another's runs wrote it is not."""
     if not backend.caller.identity.confined:
         return written
     if isinstance(written, Fact):
-        written = replace(written, beliefs=[await _with_own_runs(backend, it) for it in written.beliefs])
+        written = replace(written, beliefs=[await with_own_runs(backend, it) for it in written.beliefs])
     if written.run_id and not await backend.owners.within(backend.caller.identity, written.run_id):
         return replace(written, run_id=None, step=None, trace_id="")
     return written
@@ -155,9 +155,9 @@ async def _prune(backend: Backend, trail: FactTrail | StepTrail | None, reached:
     """Leaves out the steps of other runs than those, and the facts that the caller may not read."""
     below: list[FactTrail | StepTrail | None] = []
     if isinstance(trail, FactTrail):
-        trail.fact = trail.fact and await _with_own_runs(backend, trail.fact)
+        trail.fact = trail.fact and await with_own_runs(backend, trail.fact)
         for side in trail.sides:
-            side.belief = await _with_own_runs(backend, side.belief)
+            side.belief = await with_own_runs(backend, side.belief)
         holders: list[FactTrail | Side] = [trail, *trail.sides]
         for each in holders:
             each.step = each.step if each.step and each.step.run_id in reached else None
