@@ -75,6 +75,6 @@ def test_a_page_uses_only_commands_and_flags_that_exist(page):
         name, *rest = use.split()
         assert name in COMMANDS, use
         command = COMMANDS[name]
-        if name in ("world", "policy", "triggers") and rest and rest[0].isalpha():
+        if hasattr(command, "commands") and rest and rest[0].isalpha():
             command = command.commands[rest[0]]
         assert flags_in(use) <= flags_of(command) | {"--help"}, use

@@ -150,9 +150,9 @@ def test_a_default_that_the_call_does_not_rely_on_may_change():
 @either_review
 def test_an_approval_that_recorded_no_defaults_still_counts(policy, monkeypatch):
     with monkeypatch.context() as patch:
-        entry = review._entry
+        entry = review.reviewed
         patch.setattr(
-            review, "_entry", lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None)
+            review, "reviewed", lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None)
         )
         s = awaiting_approval(wiping(True), policy)
         s.approve(s.report.questions[0])
