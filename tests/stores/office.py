@@ -86,3 +86,17 @@ def shop(framework, url):
     app = App(framework)
     app.agent(agent_for(framework, url, lookup, refund), effects={"lookup": "read"})
     return app
+
+
+def market():
+    """For what tenants store: spending, a correction, a retry and a paused call."""
+    app = App("market")
+
+    @app.tool(effect="write")
+    async def buy(usd: float, ctx: Context) -> float:
+        if usd < 0:
+            raise ToolError("it is not for sale")
+        ctx.spend(usd=usd)
+        return usd
+
+    return app

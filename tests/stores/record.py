@@ -14,7 +14,8 @@ from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy
 from planbus.router.cluster_view import ClusterView
 from planbus.router.poison_runs import fail_run
-from stores.office import FOLDERS, LARGE, POLICY, office, shop
+from planbus_bus.access.identity import named_identity
+from stores.office import FOLDERS, LARGE, POLICY, market, office, shop
 from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, recorded, seen_by, streams_of
 from support.agents import FRAMEWORKS
 from support.model_server import ModelServer
@@ -91,7 +92,29 @@ async def park_an_agent(client, framework):
             await asked(await client.submit("Refund 17", app=framework, run_id=framework))
 
 
+async def serve_a_tenant(client):
+    def buying(run_id, usd):
+        bought = plan(step("a", "buy", usd=usd))
+        return client.submit(plan=bought, app="market", run_id=run_id, principal={"tenant": "acme"})
+
+    await client._bus.tokens.create(
+        named_identity("ada", ("approver",), time.time() + 86_400, tenant="acme"), "ada"
+    )
+    large = {"tool": "buy", "args": {"properties": {"usd": {"minimum": 5}}}, "review": "ask"}
+    budgets = [{"per": "tenant", "window": "month", "usd": 100}]
+    async with market().serve(policy={"rules": [large], "budgets": budgets}):
+        await asked(corrected := await buying("corrected", 9))
+        await corrected.approve(args={"usd": 6})
+        await (unsold := await buying("unsold", -1)).result(60)
+        await asyncio.gather(corrected.result(60), (await unsold.retry()).result(60))
+        await client.pause("market:buy", reason="stocktaking")
+        await buying("held", 1)
+        await eventually(client._bus.calls.held.exists)
+        await eventually(lambda: drained(client._bus))
+
+
 async def fill(client):
+    await serve_a_tenant(client)
     for framework in FRAMEWORKS:
         await park_an_agent(client, framework)
     async with office().serve(policy=POLICY):
@@ -122,7 +145,11 @@ async def fill(client):
     # With a router alone a call stays in its queue, and with none a submission does.
     async with host(Roles(router="service", policy=Policy.parse(POLICY)), None, None):
         await client.submit(plan=plan(step("pay", "charge", name="queued")), run_id="queued")
-        await eventually(lambda: stored(client._bus, "call"))
+        await eventually(
+            lambda: client._bus.js.last(
+                client._bus.subjects.stream("call"), client._bus.subjects.queue("default:charge")
+            )
+        )
         await eventually(lambda: drained(client._bus))
     await client.submit("charge unseen", run_id="unseen")
 

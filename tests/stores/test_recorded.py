@@ -17,7 +17,7 @@ from planbus_bus.transport.address import Address
 from planbus_bus.transport.connection import Connection
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.tools import Presence
-from stores.office import LARGE, POLICY, office, shop
+from stores.office import LARGE, POLICY, market, office, shop
 from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, Recorded, recorded, seen_by
 from support.agents import FRAMEWORKS, results
 from support.model_server import ModelServer
@@ -137,6 +137,21 @@ async def test_each_frameworks_agent_goes_on_from_its_checkpoints(url, folder):
                     await client.run(framework).approve()
                     assert (await client.run(framework).result(60)).answer == "Paid."
                 assert list(map(results, model.requests)) == [["order 17 is shipped", "refunded 17"]]
+
+
+@pytest.mark.parametrize("folder", recorded()[1:], ids=lambda folder: folder.name)
+async def test_a_tenants_spending_token_retry_and_paused_call_are_there(url, folder):
+    await put_back(url, Recorded(folder))
+    async with planbus.connect() as client:
+        assert [
+            (each.tenant, each.usd) for each in (await client.usage(tenant="acme", since="1d")).spending
+        ] == [("acme", 6)]
+        assert [each.identity.name for each in (await client._bus.tokens.all()).values()] == ["ada"]
+        retry, source = await client.runs(principal={"tenant": "acme"}, error="tool_error")
+        assert (source.run_id, source.retried_as, retry.retry_of) == ("unsold", retry.run_id, "unsold")
+        async with market().serve():
+            await client.resume("market:buy")
+            assert (await client.run("held").result(60)).answer == 1
 
 
 @every_store
