@@ -42,7 +42,9 @@ def test_every_world_command_is_listed_with_exactly_its_flags():
     }
 
 
-@pytest.mark.parametrize(("group", "heading"), [("policy", "Policy"), ("triggers", "Trigger"), ("tokens", "Token")])
+@pytest.mark.parametrize(
+    ("group", "heading"), [("policy", "Policy"), ("triggers", "Trigger"), ("tokens", "Token")]
+)
 def test_every_command_of_a_group_is_listed_with_exactly_its_flags(group, heading):
     listed = documented("docs/commands.md", f"## {heading} commands")
     assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {

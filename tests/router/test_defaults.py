@@ -152,7 +152,9 @@ def test_an_approval_that_recorded_no_defaults_still_counts(policy, monkeypatch)
     with monkeypatch.context() as patch:
         entry = review.reviewed
         patch.setattr(
-            review, "reviewed", lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None)
+            review,
+            "reviewed",
+            lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None),
         )
         s = awaiting_approval(wiping(True), policy)
         s.approve(s.report.questions[0])
