@@ -137,6 +137,7 @@ async def test_the_registry_outlives_its_writer_and_unregisters_on_request(bus):
     assert list(bus.registry.pools.values()) == specs[1:]
 
 
+@pytest.mark.slow
 async def test_a_deleted_consumer_is_recreated(bus):
     async with pulling(lambda deliver: bus.calls.queue("p", 1, deliver)) as take:
         await bus.js.api(f"CONSUMER.DELETE.{bus.subjects.stream('call')}.{bus.subjects.consumer('p')}")

@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from cli.harness import COMMAND, planbus
 from support import chat_app
 
@@ -15,6 +17,7 @@ def piped(data, *flags, code=0):
     return done.stdout.decode().splitlines(), done.stderr.decode()
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_only_the_replies_and_a_later_command_goes_on_with_the_thread(nats):
     script = "\ufeffHé\r\n\r\nspell abc\rask\n17\npay 17\nwait\npay 18".encode()
     replies, notes = piped(script, "--thread", "t", code=3)
@@ -26,6 +29,7 @@ def test_a_pipe_gets_only_the_replies_and_a_later_command_goes_on_with_the_threa
     assert "no tool" in (listed := planbus("tools")).stdout.lower() + listed.stderr.lower()
 
 
+@pytest.mark.slow
 def test_a_bad_line_or_a_failed_run_is_reported_and_the_chat_goes_on(nats):
     replies, notes = piped(b"\xff\n/aprove\n/approve\nfail\npay 1\n", "--yes", code=1)
     assert replies == ["Sorry.", "Paid 1."]

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from cli.harness import plan, planbus, step
 
 APP = """
@@ -15,6 +17,7 @@ def one() -> int:
 """
 
 
+@pytest.mark.slow
 def test_a_plain_run_imports_no_library_that_it_has_no_use_for():
     Path("app.py").write_text(APP)
     done = planbus("run", "--app", "app.py", *plan(step("a", "one")), PYTHONPROFILEIMPORTTIME="1")

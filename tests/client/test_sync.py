@@ -101,6 +101,7 @@ def test_a_server_that_is_not_there_is_reported_at_once():
         planbus.connect_sync("nats://127.0.0.1:1")
 
 
+@pytest.mark.slow
 def test_a_client_that_is_left_open_on_the_embedded_server_exits_cleanly():
     code = "import planbus; client = planbus.connect_sync(); print(client.runs())"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)

@@ -182,6 +182,7 @@ async def test_bad_input_is_refused_and_nothing_is_stored(client, name, text, id
     assert not [each for each in await subjects_in(client._bus) if each.startswith("claim.message")]
 
 
+@pytest.mark.slow
 async def test_a_long_thread_grows_linearly_and_its_planner_gets_only_the_end(client, chat):
     thread, sizes = thread_of(client), []
     async with chat.serve():

@@ -206,6 +206,7 @@ async def test_over_stdio_a_question_is_answered_across_a_restart(shop, operator
         assert "started no run" in text(await other.call_tool("shop", {"run_id": run_id}))
 
 
+@pytest.mark.slow
 def test_an_unknown_app_is_named(shop):
     assert 'Did you mean "shop"' in planbus("mcp", "--to", "shpo", *shop.place, code=2).stderr
 

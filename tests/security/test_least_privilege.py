@@ -96,6 +96,7 @@ def double(n: int) -> int:
     return 2 * n
 
 
+@pytest.mark.slow
 async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(place, caplog, monkeypatch):
     monkeypatch.setattr("planbus_bus.provisioning.streams._AWAITED_TRIES", 1)
     monkeypatch.setattr("planbus.hosting.roles._QUIET_TRIES", 1)

@@ -53,6 +53,7 @@ def test_a_removed_rule_is_caught_and_the_report_says_how_to_see_it_again():
     assert f"Again: python tests/simulator run {seed} --history --without send-before-append" in report
 
 
+@pytest.mark.slow
 def test_a_mutant_that_no_seed_catches_fails_the_command():
     verdict = simulator("mutants", "--only", "send-before-append", "--seeds", "0", exits=1)
     assert "send-before-append: NOT CAUGHT" in verdict and "Not as expected: send-before-append" in verdict

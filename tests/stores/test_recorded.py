@@ -127,6 +127,7 @@ async def test_it_reads_as_it_did_and_its_waiting_runs_finish(url, folder, way):
 
 
 @pytest.mark.parametrize("folder", recorded()[1:], ids=lambda folder: folder.name)
+@pytest.mark.slow
 async def test_each_frameworks_agent_goes_on_from_its_checkpoints(url, folder):
     await put_back(url, Recorded(folder))
     async with planbus.connect() as client:

@@ -23,6 +23,7 @@ async def started(services, name, times=1):
     return await eventually(lambda: len(found := services.entries("start", name=name)) >= times and found)
 
 
+@pytest.mark.slow
 async def test_killing_one_of_two_routers_loses_nothing_and_repeats_nothing(services, client):
     doomed, *_ = services.start(routers=2, executors=2)
     # Enough runs that the doomed router has some of them.
@@ -52,6 +53,7 @@ async def test_an_idempotent_call_whose_executor_dies_is_retried_with_the_same_k
     assert len(services.entries("start")) == 2
 
 
+@pytest.mark.slow
 async def test_any_other_call_whose_executor_dies_is_an_unknown_outcome_and_is_not_rerun(services, client):
     services.start(executors=2)
     run = await client.submit(

@@ -117,6 +117,7 @@ async def test_a_late_removal_spares_a_newer_watch(client):
     assert await watches(client) == []
 
 
+@pytest.mark.slow
 async def test_a_planner_service_answers_prompts_within_the_policys_rate(services, client):
     with ModelServer(then=lambda request: request.body["messages"][-1]["content"].upper()) as model:
         policy = {"fill_model": model.name, "rules": [{"tool": "@prompt", "rate": 50}]}

@@ -215,6 +215,7 @@ async def test_messages_that_are_deferred_again_and_again_fail_no_run(bus):
         await eventually(no_markers)
 
 
+@pytest.mark.slow
 async def test_a_run_that_outlives_fewer_deaths_goes_on(bus):
     routers = Routers(lambda *_: routers.deaths < quarantine.MAX_DEATHS)
     run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})

@@ -42,6 +42,7 @@ def violations(place):
     return set(re.findall(r'Violation.*Subject "(.*?)"', logs))
 
 
+@pytest.mark.slow
 async def test_a_planner_declares_a_publisher_fires_and_only_an_admin_steers(place, tmp_path):
     async with AsyncExitStack() as stack:
 

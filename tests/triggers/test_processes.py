@@ -49,6 +49,7 @@ def listed():
     return {each["name"]: each for each in report("triggers")}
 
 
+@pytest.mark.slow
 async def test_an_operator_lists_pauses_resumes_fires_and_removes(services, client, docs):
     [up] = services.ready(services.spawn("up", *UP))
     assert "3 triggers" in up.log.read_text()
@@ -77,6 +78,7 @@ async def test_an_operator_lists_pauses_resumes_fires_and_removes(services, clie
     assert found["digest"]["next_at"] % 3600 == int(found["digest"]["source"]["cron"].split()[0]) * 60
 
 
+@pytest.mark.slow
 async def test_a_command_neither_declares_nor_fires(services, client, tmp_path):
     (tmp_path / "app.py").write_text(f"{APP}\napp.trigger('own', fact='b', goal='Go')\n")
     (tmp_path / "slow.yaml").write_text(
@@ -96,6 +98,7 @@ def test_a_bad_file_stops_the_service_at_its_start(services, tmp_path):
     assert "--triggers is for an app" in planbus("up", *UP[2:], code=2).stderr
 
 
+@pytest.mark.slow
 async def test_a_frozen_router_is_stood_in_for_and_repeats_nothing_when_it_wakes(services, client):
     first, second = services.ready(services.spawn("up", *UP), services.spawn("up", *UP))
     for number, frozen in enumerate((first, second), 1):

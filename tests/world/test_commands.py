@@ -102,6 +102,7 @@ def test_bad_input_exits_with_2(world, arguments, cause):
     assert cause in world(*arguments, code=2)
 
 
+@pytest.mark.slow
 def test_the_past_can_be_read(world):
     for arguments in (["put", "a", 1], ["put", "b", 1], ["put", "a", 2], ["delete", "b"], ["put", "c", 3]):
         world(*arguments)
