@@ -64,6 +64,8 @@ class Load:
     #: This router's part of the queue, and how much of that is not stored yet.
     sent: float = 0
     storing: int = 0
+    #: How many it has stored there in all.
+    stored: int = 0
     contended_until: float = -math.inf
     measured_at: float = -math.inf
     measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -88,10 +90,6 @@ class Load:
         size = min(self.slots(most) + self.most_waiting(most), request.rate or math.inf)
         return math.ceil(size / self.workers.routers)
 
-    def note_depth(self, depth: Depth) -> None:
-        self.running = depth.running
-        self.sent = (depth.waiting + depth.running) / self.workers.routers + self.storing
-
 
 class Placement(Component):
     def __init__(self, context: Context, held: HeldCalls) -> None:
@@ -111,6 +109,18 @@ class Placement(Component):
         if now > load.workers_at + _WORKERS_SECONDS or not (load.workers.slots or load.workers.silent):
             load.workers, load.workers_at = self.workers_of(queue), now
         return load
+
+    async def measure(self, queue: str) -> Depth:
+        """What this router has sent while the server was asked counts as waiting, as the reply may lack it."""
+        load = self.load(queue)
+        before = load.stored
+        depth = await self._held.live_depth(queue)
+        unseen = load.stored - before + load.storing
+        load.running, load.sent = (
+            depth.running,
+            (depth.waiting + depth.running) / load.workers.routers + unseen,
+        )
+        return depth._replace(waiting=depth.waiting + unseen)
 
     def note_reply(self, queue: str, seconds: float | None) -> None:
         if load := self._loads.get(queue):
@@ -149,7 +159,7 @@ class Placement(Component):
             await self._js.store_all([*messages, *others])
         finally:
             for load in storing:
-                load.storing -= 1
+                load.storing, load.stored = load.storing - 1, load.stored + 1
         for queue in held:
             self.on_held(queue)
 
@@ -162,7 +172,7 @@ class Placement(Component):
         if not load.contended and load.sent + wanted > load.share(request) and load.measured_at < began:
             async with load.measuring:
                 if not load.contended and load.sent + wanted > load.share(request):
-                    load.note_depth(await self._held.live_depth(request.queue))
+                    await self.measure(request.queue)
                     load.measured_at = time.monotonic()
         if not load.contended and load.sent >= load.share(request):
             self.note_contention(request.queue, True)

@@ -56,9 +56,8 @@ class Releaser:
             return self.behind
         if self._waiting.limited and self._version is None:
             await self._take_over()
-        depth = await self._held.live_depth(self._queue)
+        depth = await self._bus.calls.placement.measure(self._queue)
         load = self._bus.calls.placement.load(self._queue)
-        load.note_depth(depth)
         room = load.most_waiting(depth.most) - depth.waiting
         if self._waiting.limited and room > 0:
             await self._count_live(depth)
