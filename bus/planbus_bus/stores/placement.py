@@ -111,7 +111,7 @@ class Placement(Component):
         return load
 
     async def measure(self, queue: str) -> Depth:
-        """What this router has sent while the server was asked counts as waiting, as the reply may lack it."""
+        """What this router sent while the server was asked counts as waiting, as the reply may lack it."""
         load = self.load(queue)
         before = load.stored
         depth = await self._held.live_depth(queue)

@@ -16,7 +16,7 @@ def stays_text(page, selector, least=1, text=MARKUP):
 
 def test_the_token_is_asked_for_and_leaves_the_address(stranger, api):
     stranger.goto(f"{api.link}#/agents")
-    for token, then in (("wrong", "not this console's token"), (TOKEN, "desk:send")):
+    for token, then in (("wrong", "wrong, revoked or expired"), (TOKEN, "desk:send")):
         stranger.get_by_label("Token").fill(token)
         stranger.keyboard.press("Enter")
         expect(stranger.locator("main")).to_contain_text(then)
