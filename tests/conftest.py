@@ -5,6 +5,7 @@ import pytest
 
 import planbus
 from support.servers import Server
+from support.services import Services
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +33,15 @@ def nats(server, own_home, monkeypatch):
     monkeypatch.setenv("NATS_URL", server.url)
     monkeypatch.setenv("PLANBUS_NAMESPACE", f"t{secrets.token_hex(5)}")
     return server.url
+
+
+@pytest.fixture
+def services(nats, tmp_path):
+    services = Services(tmp_path)
+    yield services
+    services.kill_all()
+    for process in services.processes:
+        print(f"--- {process.log.name}\n{process.log.read_text()}")
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from planbus.telemetry import providers
 from support.collector import Collector, Span
-from support.services import Services
 
 
 @pytest.fixture
@@ -18,15 +17,6 @@ def collector():
     collector = Collector()
     yield collector
     collector.close()
-
-
-@pytest.fixture
-def services(nats, tmp_path):
-    services = Services(tmp_path)
-    yield services
-    services.kill_all()
-    for process in services.processes:
-        print(f"--- {process.log.name}\n{process.log.read_text()}")
 
 
 @pytest.fixture

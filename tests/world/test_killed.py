@@ -7,19 +7,12 @@ from pathlib import Path
 import pytest
 
 import planbus
-from support.services import Services, eventually, plan, step
+from support.services import eventually, plan, step
 
 APP = Path(__file__).parents[1] / "support" / "counter_app.py"
 CALLS, EACH = 200, 10
 # The calls that wait to be killed, and after how many of their writes.
 STALLS = {10: EACH, 50: 1, 90: EACH, 130: EACH // 2, 170: EACH}
-
-
-@pytest.fixture
-def services(nats, tmp_path):
-    services = Services(tmp_path)
-    yield services
-    services.kill_all()
 
 
 @pytest.mark.timeout(300)
