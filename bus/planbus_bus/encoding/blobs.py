@@ -56,12 +56,8 @@ class Blobs:
 
     async def stored(self, run_id: str, owner: str) -> list[Blob]:
         """The owner's blobs, even those that were never completed. Their sizes are not known."""
-        query, subjects = {"subjects_filter": f"{self._subjects.of('blob', run_id, owner)}.*.*"}, list[str]()
-        while True:
-            info = await self._js.api(f"STREAM.INFO.{self._stream}", query | {"offset": len(subjects)})
-            subjects += (page := info["state"].get("subjects") or ())
-            if not page or len(subjects) >= info["total"]:
-                break
+        owned = f"{self._subjects.of('blob', run_id, owner)}.*.*"
+        subjects = await self._js.count_by_subject(self._stream, owned)
         names = (name.rpartition("-") for name in {subject.split(".")[-2] for subject in subjects})
         return [Blob(sha256, 0, owner, tag or None) for tag, _, sha256 in names]
 
