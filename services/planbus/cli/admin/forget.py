@@ -1,7 +1,5 @@
 """`tools --forget`."""
 
-import contextlib
-
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run import prompts
@@ -59,9 +57,5 @@ async def _unserved_pools(bus: Bus, pattern: str) -> list[str]:
 async def _confirm(warning: str, *, ask: bool) -> None:
     if not ask:
         raise BadInput(f"{warning}\nNothing was forgotten. Let them end or cancel them, or add --force.")
-    prompts.discard_typing()
-    output.note(f"{warning}\nTheir calls to it will fail. Forget it? [yes/no] ", end="")
-    with contextlib.suppress(EOFError):
-        if (await prompts.read_line()).lower() in ("y", "yes"):
-            return
-    raise BadInput("Nothing was forgotten.")
+    if not await prompts.confirm(f"{warning}\nTheir calls to it will fail. Forget it?"):
+        raise BadInput("Nothing was forgotten.")

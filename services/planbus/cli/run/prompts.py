@@ -94,6 +94,17 @@ class Prompt:
         return line
 
 
+async def confirm(question: str) -> bool:
+    """Anything but a yes is a no, and so is the end of the input."""
+    # Text typed before the question was shown must not count as its answer.
+    discard_typing()
+    output.note(f"{question} [yes/no] ", end="")
+    try:
+        return _VERDICTS.get((await read_line()).lower(), False)
+    except EOFError:
+        return False
+
+
 async def read_line() -> str:
     """Raises EOFError. It reads no further than the line, so the rest is there for the next call."""
     typed = bytearray()

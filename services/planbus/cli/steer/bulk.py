@@ -104,14 +104,7 @@ async def _confirm(verb: str, questions: list[Question]) -> None:
         raise BadInput(
             f"Nothing was {_PAST[verb]}, as there is no terminal to ask at. Add --yes to {verb} these."
         )
-    # Text typed before the arguments were shown must not count as an approval of them.
-    prompts.discard_typing()
-    output.note(f"{verb.capitalize()} {counted(len(questions), 'question')}, as above? [yes/no] ", end="")
-    try:
-        answer = await prompts.read_line()
-    except EOFError:
-        answer = ""
-    if answer.lower() not in ("y", "yes"):
+    if not await prompts.confirm(f"{verb.capitalize()} {counted(len(questions), 'question')}, as above?"):
         raise BadInput(f"Nothing was {_PAST[verb]}.")
 
 
