@@ -8,11 +8,11 @@ from pydantic import Field, model_validator
 
 from planbus.common.config import StrictModel
 from planbus.common.cost import dollars
-from planbus.common.json_values import check_json
 from planbus.common.text import preview
+from planbus.policy.principals import check_principal
 from planbus.policy.settings import Count, PrincipalKey
 from planbus_schemas.budgets import Use
-from planbus_schemas.names import TENANT, USER, principal_value
+from planbus_schemas.names import principal_value
 
 Window = Literal["minute", "hour", "day", "week", "month"]
 UNITS = Use.__struct_fields__
@@ -34,18 +34,6 @@ class Budget(StrictModel):
             raise ValueError("a budget with no `per` counts all runs. Add `per`, as in `per: tenant`")
         check_principal(self.principal)
         return self
-
-
-def check_principal(wanted: Mapping[str, Any] | None) -> None:
-    for key, value in (wanted or {}).items():
-        if why := "it has no value" if value is None else check_json(value, nesting=64):
-            raise ValueError(f"principal.{key} needs a value to match: {why}")
-
-
-def group_of(principal: Mapping[str, Any], per: str) -> str:
-    """Runs with the same value share a budget or a quota. Two tenants may each have a user of one name."""
-    value, tenant = principal_value(principal, per), principal_value(principal, TENANT)
-    return f"{len(tenant)}:{tenant}:{value}" if per == USER and tenant else value
 
 
 def amount_text(unit: str, value: float) -> str:

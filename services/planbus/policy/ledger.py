@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from planbus.common.json_values import digest
-from planbus.policy.budgets import Balance, Balances, Cap, Window, group_of
+from planbus.policy.budgets import Balance, Balances, Cap, Window
+from planbus.policy.principals import group_of
 from planbus.runs.usage import add_use, least_of, most_of
 from planbus_schemas.budgets import RunUsage, Use
 from planbus_schemas.names import TENANT

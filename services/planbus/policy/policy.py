@@ -11,17 +11,16 @@ import msgspec
 from pydantic import ConfigDict, Field, model_validator
 
 from planbus.common.config import ArgsSchema, parse_strict
-from planbus.common.json_values import same
 from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
-from planbus.common.text import path_text, preview, suggest
-from planbus.policy.budgets import UNITS, Budget, Cap, check_principal, group_of
+from planbus.common.text import preview, suggest
+from planbus.policy.budgets import UNITS, Budget, Cap
 from planbus.policy.invisible import refuse_invisible
+from planbus.policy.principals import check_principal, group_of, has_entries
 from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
 from planbus.policy.typos import (
     Typo,
     is_near_miss,
-    looks_like,
     matches_tool,
     nearly_matches_tool,
     tool_typo_message,
@@ -72,11 +71,6 @@ class _Suspicion:
         if self.cleared_by is None or pools.get(self.cleared_by.pool) is not self.cleared_by:
             self.cleared_by = next(filter(self.clears, pools.values()), None)
         return self.cleared_by is None
-
-
-def _same_id(a: Any, b: Any) -> bool:
-    """42 and "42" are one id: which of them a command line or a YAML file gives is an accident."""
-    return str(a) == str(b) if {type(a), type(b)} == {int, str} else same(a, b)
 
 
 class Rule(Settings):
@@ -139,7 +133,7 @@ class Rule(Settings):
 
     def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
         # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
-        return _has_entries(principal, self.principal, exactly=self.review == "allow")
+        return has_entries(principal, self.principal, exactly=self.review == "allow")
 
     def matches(self, case: RuleInput) -> bool:
         """Raises Undecidable, unless another of its conditions is known to fail."""
@@ -185,34 +179,6 @@ class Rule(Settings):
 
     def _clears(self, typo: Typo, spec: ToolSpec) -> bool:
         return self._covers(spec) and typo.is_valid_for(spec)
-
-
-def _has_entries(
-    principal: Mapping[str, Any], entries: Mapping[str, Any] | None, *, exactly: bool
-) -> bool | Undecidable:
-    verdict: bool | Undecidable = True
-    for key, wanted in (entries or {}).items():
-        options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
-        if key in principal and any(_same_id(principal[key], each) for each in options):
-            continue
-        if exactly or not (near := _near_miss(principal, key, options)):
-            return False
-        verdict = Undecidable(near)
-    return verdict
-
-
-def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
-    """Why a rule may be meant for a principal that nearly matches it."""
-    for name in [key] if key in principal else [name for name in principal if looks_like(name, key)]:
-        value = principal[name]
-        for each in value if isinstance(value, list) else [value]:
-            for option in options:
-                if _same_id(each, option) or looks_like(each, option):
-                    return (
-                        f"{path_text(['principal', name])} is {preview(value, 60)}, which is nearly its "
-                        f"{key}: {preview(option, 60)}. Give the same value in the run and in the rule"
-                    )
-    return None
 
 
 class Policy(Settings):
@@ -314,7 +280,7 @@ class Policy(Settings):
         """For each `per`, window and unit, the first budget that is for this principal, or nearly so."""
         found: dict[object, Cap] = {}
         for index, each in enumerate(self.budgets):
-            if not (verdict := _has_entries(principal, each.principal, exactly=False)):
+            if not (verdict := has_entries(principal, each.principal, exactly=False)):
                 continue
             for unit in UNITS:
                 if (limit := getattr(each, unit)) is not None:
