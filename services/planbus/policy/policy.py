@@ -131,7 +131,13 @@ class Rule(Settings):
     def _covers(self, spec: ToolSpec) -> bool:
         return self.effect in (None, spec.effect) and (self.tool is None or matches_tool(self.tool, spec))
 
+    @cached_property
+    def _quota(self) -> dict[str, Any]:
+        return self.model_dump(include=set(_QUOTA_SETTINGS), exclude_none=True)
+
     def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
+        if self.principal is None:
+            return True
         # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
         return has_entries(principal, self.principal, exactly=self.review == "allow")
 
@@ -179,6 +185,16 @@ class Rule(Settings):
 
     def _clears(self, typo: Typo, spec: ToolSpec) -> bool:
         return self._covers(spec) and typo.is_valid_for(spec)
+
+
+class _ForTool(NamedTuple):
+    """What is worked out once for each definition of a tool. Each entry has the index of its rule."""
+
+    spec: ToolSpec
+    #: Those of the policy's `_conditional_rules` that cover the tool.
+    conditional: list[tuple[int, Rule]]
+    #: The suspected typos of the rules that restrict a call.
+    suspicions: list[tuple[int, _Suspicion]]
 
 
 class Policy(Settings):
@@ -247,6 +263,17 @@ class Policy(Settings):
         return sources
 
     @cached_property
+    def uniform(self) -> dict[str, _Found]:
+        """The settings that no rule sets, which are the same for every run and call."""
+        return {
+            name: found for name, (rules, found) in self._sources.items() if not rules and name != "review"
+        }
+
+    @cached_property
+    def tests_args(self) -> bool:
+        return any(rule.args is not None for rule in self.rules)
+
+    @cached_property
     def names_approvers(self) -> bool:
         """Whether some call may have other approvers than the rest of its run."""
         return any(rule.approvers or rule.self_approval is not None for rule in self.rules)
@@ -297,8 +324,7 @@ class Policy(Settings):
         for per, rule in self._quota_rules:
             with contextlib.suppress(Undecidable):
                 if rule.matches(case):
-                    given = rule.model_dump(include=set(_QUOTA_SETTINGS), exclude_none=True)
-                    found[per] = given | found.get(per, {})
+                    found[per] = rule._quota | found.get(per, {})
         return tuple(Quota(per, group_of(case.principal, per), **each) for per, each in found.items())
 
     @cached_property
@@ -309,12 +335,12 @@ class Policy(Settings):
         """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""
         if not self.rules:
             return None
-        for index, suspicion in self._suspicions(case.tool) if case.tool else ():
+        for index, suspicion in self._for_tool(case.tool).suspicions if case.tool else ():
             if suspicion.is_uncleared(pools):
                 why = f"rules[{index}] of the policy seems to be meant for it: {suspicion.message}"
                 return Refusal(f"the call is refused, since {why}", f"rules[{index}]")
         decided: set[str] = set()
-        for index, rule in self._conditional_rules:
+        for index, rule in self._conditional_rules_for(case.tool):
             try:
                 if not rule._sets <= decided and rule.matches(case):
                     # Limits combine, so a later rule's count too.
@@ -332,23 +358,26 @@ class Policy(Settings):
         rules = list(enumerate(self.rules))
         return rules[: max((index + 1 for index, rule in rules if rule.args or rule.principal), default=0)]
 
-    def _suspicions(self, spec: ToolSpec) -> list[tuple[int, _Suspicion]]:
-        """The suspected typos of the rules that restrict a call, cached for each definition of a tool."""
-        known = self._suspected.get(spec.pool)
-        if known is None or (known[0] is not spec and known[0] != spec):
-            if len(self._suspected) >= _MAX_CACHED_TOOLS:
-                self._suspected.clear()
+    def _conditional_rules_for(self, spec: ToolSpec | None) -> list[tuple[int, Rule]]:
+        return self._for_tool(spec).conditional if spec else self._conditional_rules
+
+    def _for_tool(self, spec: ToolSpec) -> _ForTool:
+        known = self._by_pool.get(spec.pool)
+        if known is None or (known.spec is not spec and known.spec != spec):
+            if len(self._by_pool) >= _MAX_CACHED_TOOLS:
+                self._by_pool.clear()
             found = [
                 (index, suspicion)
                 for index, rule in enumerate(self.rules)
                 if rule.review in ("ask", "deny") or rule._bars_names
                 for suspicion in self._suspicions_of(index, spec)
             ]
-            known = self._suspected[spec.pool] = spec, found
-        return known[1]
+            covering = [each for each in self._conditional_rules if each[1]._covers(spec)]
+            known = self._by_pool[spec.pool] = _ForTool(spec, covering, found)
+        return known
 
     @cached_property
-    def _suspected(self) -> dict[str, tuple[ToolSpec, list[tuple[int, _Suspicion]]]]:
+    def _by_pool(self) -> dict[str, _ForTool]:
         return {}
 
     def _suspicions_of(self, index: int, spec: ToolSpec) -> list[_Suspicion]:
@@ -384,11 +413,11 @@ class Policy(Settings):
         call must have no `refusal`.
         """
         found = {}
-        for index, rule in self._conditional_rules:
+        for index, rule in self._conditional_rules_for(case.tool) if self.rules else ():
             if rule.review and rule.matches(case):
                 break
             stops = rule.review == "deny" or (rule.review == "ask" and not approved)
-            if stops and case.tool and rule._covers(case.tool) and rule._is_for(case.principal):
+            if stops and case.tool and rule._is_for(case.principal):
                 found[f"rules[{index}]"] = rule.args
         for name in ("approvers", "self_approval") if approved and case.tool else ():
             for rule, (_, place) in self._sources[name][0]:
@@ -410,7 +439,7 @@ class Policy(Settings):
     def limits_for(self, principal: Mapping[str, Any], asked: Mapping[str, Any]) -> Limits:
         """A submission can narrow a limit and never widen it."""
         limits = self._common_limits
-        for rule, (bounds, _) in reversed(self._sources["limits"][0]):
+        for rule, (bounds, _) in reversed(self._sources["limits"][0]) if self.rules else ():
             if rule._is_for(principal) is True:
                 limits = msgspec.structs.replace(limits, **bounds._given)
         if not asked:

@@ -6,7 +6,7 @@ from typing import Any
 from planbus.common.json_values import check_json, same
 from planbus.common.jsonschema.validate import Undecidable
 from planbus.common.text import path_text, preview
-from planbus.policy.typos import looks_like
+from planbus.policy.typos import is_one_word, looks_like
 from planbus_schemas.names import TENANT, USER, principal_value
 
 
@@ -27,6 +27,12 @@ def has_entries(
 ) -> bool | Undecidable:
     verdict: bool | Undecidable = True
     for key, wanted in (entries or {}).items():
+        given = principal.get(key)
+        # A policy may have a rule for each of many tenants, and every call is matched against them all.
+        if type(given) is str is type(wanted) and is_one_word(given) and is_one_word(wanted):
+            if given != wanted:
+                return False
+            continue
         options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
         if key in principal and any(_same_id(principal[key], each) for each in options):
             continue

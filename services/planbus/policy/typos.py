@@ -183,6 +183,11 @@ def looks_like(a: Any, b: Any) -> bool:
     return isinstance(other, int | float) and _number(_visible(text)) == Decimal(repr(other))
 
 
+def is_one_word(text: str) -> bool:
+    """Whether it is printable ASCII with no space. Two such texts look alike only if they are equal."""
+    return text.isascii() and text.isprintable() and " " not in text
+
+
 def _visible(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         kept = (char for char in text if char.isspace() or not is_invisible(char))

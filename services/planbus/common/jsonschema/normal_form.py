@@ -145,6 +145,8 @@ class Form:
         return sum(1 if is_plain(node._root._schema) else 10 for node in self.nodes) or 1
 
     def accepts(self, value: Any) -> bool:
+        if len(self.nodes) == 1:
+            return self.nodes[0].accepts(value)
         return all(node.accepts(value) for node in self.nodes)
 
     def violations(self, value: Any, at: Sequence[str | int]) -> list[str]:

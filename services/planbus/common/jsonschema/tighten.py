@@ -72,7 +72,12 @@ def with_numbers(schema: Any, value: Any, *, eager: bool = False) -> Any:
 
     With `eager`, also where it lists a number, or may bound one by `patternProperties`.
     """
-    return value if schema_error(schema) else _Place([schema], schema, eager, {}).read(value)
+    if schema_error(schema):
+        return value
+    tops = _tops.get(schema)
+    if eager not in tops or len(tops[eager].known) > _MAX_KEPT_PLACES:
+        tops[eager] = _Place([schema], schema, eager, {})
+    return tops[eager].read(value)
 
 
 class _Place:
@@ -82,7 +87,7 @@ class _Place:
         self, schemas: list[Any], root: Any, eager: bool, known: dict[frozenset[int], "_Place"]
     ) -> None:
         self._here = applying = applied(schemas, root)
-        self._root, self._eager, self._known = root, eager, known
+        self._root, self._eager, self.known = root, eager, known
         self._is_about_numbers = any(_is_about_numbers(each, eager) for each in applying)
         self._fields = {name for each in applying for name in named(each, "properties")}
         self._listed = max((len(listed(each, "prefixItems")) for each in applying), default=0)
@@ -103,10 +108,15 @@ class _Place:
         if key not in self._members:
             here = self._here
             found = _of_item(here, key) if isinstance(key, int) else _of_field(here, key, self._eager)
-            if (same := frozenset(map(id, found))) not in self._known:
-                self._known[same] = _Place(found, self._root, self._eager, self._known)
-            self._members[key] = self._known[same]
+            if (same := frozenset(map(id, found))) not in self.known:
+                self.known[same] = _Place(found, self._root, self._eager, self.known)
+            self._members[key] = self.known[same]
         return self._members[key]
+
+
+# For each schema, the top place of its plain reading and of its eager one. Values decide which are below it.
+_tops = SchemaCache[dict[bool, _Place]](lambda schema: {})
+_MAX_KEPT_PLACES = 256
 
 
 def _of_field(schemas: list[dict[str, Any]], name: Any, eager: bool) -> list[Any]:
