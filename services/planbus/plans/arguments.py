@@ -22,7 +22,7 @@ def argument_faults(
     """The kind and message of each reason why the template can never fit, within `report`'s effort limit."""
     if wanted is ANY or not report.affords(0):
         return []
-    effort = sum(form.effort for form in wanted)
+    effort = wanted[0].effort if len(wanted) == 1 else sum(form.effort for form in wanted)
     if not report.affords(effort * (1 + value_effort(template))):
         return []
     if isinstance(template, str) and "${" in template:
@@ -45,8 +45,9 @@ def argument_faults(
     if is_args and (typos := _misspelt_arguments(template, wanted, at, report)):
         return typos
     is_literal, value = literal_value(template)
-    if is_literal and any(form.accepts(value) for form in wanted):
-        return []
+    for form in wanted if is_literal else ():
+        if form.accepts(value):
+            return []
     kind = type_of(template)
     nearest: list[Fault] = []
     for form in wanted:
@@ -66,7 +67,7 @@ def argument_faults(
 
 def _misspelt_arguments(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:
     """A schema with no `additionalProperties` admits a misspelt argument, which its tool would ignore."""
-    if len(wanted) != 1 or not (form := wanted[0]).closed:
+    if len(wanted) != 1 or not (form := wanted[0]).closed or args.keys() <= form.fields.keys():
         return []
     others = [name for name in args if name not in form.fields and form.field(name)][:20]
     return [

@@ -18,7 +18,7 @@ class PastStep:
     value: Any = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ValidationContext:
     """The run so far, and the tools by pool.
 

@@ -127,7 +127,7 @@ def whole_reference(text: str) -> Reference | None:
 def scan(template: Any) -> list[Part]:
     """The parts of every string that holds `${`. With none, the template is its own value."""
     found: list[Part] = []
-    _scan((template,), found)
+    _scan(template.values() if type(template) is dict else (template,), found)
     return found
 
 
@@ -137,6 +137,8 @@ def _scan(members: Collection[Any], found: list[Part]) -> None:
         if kind is str:
             if "${" in member:
                 found += parts(member)
+        elif not member:
+            continue
         elif kind is dict:
             _scan(member.values(), found)
         elif kind is list:
@@ -183,7 +185,10 @@ def list_reference(step: Step) -> Reference | None:
 
 def dependencies(step: Step) -> list[str]:
     """The ids of the steps that must end before this one starts."""
-    return list(dict.fromkeys(step.after + [part.root for part in references_to_steps(step)]))
+    found = dict.fromkeys(step.after)
+    for part in references_to_steps(step):
+        found[part.root] = None
+    return list(found)
 
 
 def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
@@ -212,11 +217,13 @@ def resolve_part(part: Part, lookup: Callable[[str], Any]) -> Any:
             raise BadReference(str(part))
         return part
     try:
-        value = lookup(part.source)
+        value = lookup(part.source if part.at_item else part.root)
     except KeyError:
         raise BadReference(f"{part}: there is no value for {preview(part.source)}.") from None
     if value is SKIPPED:
         return None
+    if not part.path:
+        return value
     for depth, key in enumerate(part.path):
         if not has_member(value, key):
             raise BadReference(f"{part}: {part.up_to(depth)} {no_member_text(value, key)}")

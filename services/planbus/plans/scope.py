@@ -87,9 +87,9 @@ class Scope:
         owner = step.id if step else None
         shapes: dict[Reference, Shape] = {}
         for part in scan(template):
-            if isinstance(part, Malformed):
+            if type(part) is Malformed:
                 self._report.add("bad_reference", str(part), owner)
-            elif isinstance(part, Reference) and part not in shapes:
+            elif type(part) is Reference and part not in shapes:
                 root = (
                     self._at_item(part, step, item) if part.at_item else self._root(part, step, item, undoing)
                 )
@@ -123,14 +123,12 @@ class Scope:
             if name not in self._new and not self.exists(name, str(reference), owner):
                 return None
             self._roots[name] = self._shape_of_step(name)
-        if step is not None and self._may_be_guarded(step, reference):
+        if step is not None and step.id in self.conditional and self._may_be_guarded(reference):
             return ANY if name == INPUT else self._result(self._step(name)) + NULL
         return self._roots[name]
 
-    def _may_be_guarded(self, step: Step, reference: Reference) -> bool:
+    def _may_be_guarded(self, reference: Reference) -> bool:
         """Whether a value exists already, but says nothing: a `when` may be there to skip just that case."""
-        if step.id not in self.conditional:
-            return False
         if reference.root == INPUT:
             return () in self._tested or reference.path[:1] in self._tested
         return reference.root not in self._new
@@ -190,8 +188,10 @@ class Scope:
         if isinstance(step, InvalidStep):
             return ANY
         shape: Shape = () if step.prompt is None else _shape_of_reply(step.expect)
-        own = [step.tool] * (step.prompt is None)
-        for name in dict.fromkeys((*own, *[fallback.tool for fallback in step.fallbacks])):
+        names = {step.tool: None} if step.prompt is None else {}
+        for fallback in step.fallbacks:
+            names[fallback.tool] = None
+        for name in names:
             tool = self._context.tool(name)
             shape += (forms_of(tool.result) if tool else ANY) or ANY
         return shape + NULL if step.optional else shape

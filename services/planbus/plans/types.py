@@ -121,7 +121,7 @@ def shape_effort(shape: Shape) -> float:
 def value_effort(value: Any) -> float:
     if isinstance(value, str):
         return len(value) / 1_000
-    return len(msgspec.json.encode(value)) / 100 if isinstance(value, dict | list) else 0
+    return len(msgspec.json.encode(value)) / 100 if isinstance(value, (dict, list)) else 0
 
 
 def could_fit(shape: Shape, wanted: Forms, depth: int = 0) -> bool:

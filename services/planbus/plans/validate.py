@@ -50,11 +50,13 @@ class _Validation:
         self.context = context
         self.report = report
         self.repeated = _repeated_ids(plan, report)
-        self.steps = [
-            step
-            for step in plan.steps
-            if (past := context.past.get(step.id)) is None or _runs_again(step, past, report)
-        ]
+        self.steps = plan.steps
+        if context.past:
+            self.steps = [
+                step
+                for step in plan.steps
+                if (past := context.past.get(step.id)) is None or _runs_again(step, past, report)
+            ]
         self.new = {step.id: step for step in self.steps}
         self.scope = Scope(self.new, self.repeated, context, report)
         self.has_prerequisites = False
@@ -73,10 +75,11 @@ class _Validation:
         self.scope.shapes(self.plan.answer, None, None)
 
         # Which of two steps a repeated id means is not known, so it can close no cycle.
-        needs = {
-            name: [] if name in self.repeated else [other for other in dependencies(step) if other != name]
-            for name, step in self.new.items()
-        }
+        needs = {name: [] if name in self.repeated else dependencies(step) for name, step in self.new.items()}
+        for name, needed in needs.items():
+            if name in needed:
+                # That is reported already, and is no cycle.
+                needed.remove(name)
         ordered = in_order(needs)
         if len(ordered) < len(needs):
             for cycle in cycles(needs, ordered):

@@ -22,9 +22,9 @@ def replay(run: Run, record: e.Record) -> None:
 
 def apply(run: Run, event: e.Event, at: float) -> None:
     run.phase = next_phase(run.phase, kind := type(event))
-    if kind not in _handlers:
-        _handlers[kind] = _handler_for(event)
-    _handlers[kind](run, event, at)
+    if (handler := _handlers.get(kind)) is None:
+        handler = _handlers[kind] = _handler_for(event)
+    handler(run, event, at)
 
 
 def _on(event: E, handler: _Handler[E]) -> _Handler[Any]:

@@ -19,6 +19,8 @@ class AssumedFacts:
         self.facts, self.has_read = {key: facts[key] for key in self.facts}, True
 
     def versions(self) -> list[Relied]:
+        if not self.facts:
+            return []
         return [
             Relied(key, fact.version, fact.revision, fact.scope) if fact else Relied(key)
             for key, fact in self.facts.items()

@@ -82,13 +82,15 @@ class BaseRun:
 
     def queue(self, task: Task) -> str:
         """The queue of a ready task. The empty name is for a wait or an expansion, which needs no pool."""
-        if task.kind == "wait":
+        if task.step.wait and task.kind == "wait":
             return ""
-        no_call = task.step.for_each is not None or task.next_wait
-        return "" if no_call and not task.parent else self.pool(task)
+        if not task.parent and (task.step.for_each is not None or task.next_wait):
+            return ""
+        return pool_of(self.submission.app, task.tool)
 
     def has_unknown_outcome(self, pool: str) -> bool:
-        return any(self.pool(task) == pool for task in self.calls.unknown)
+        unknown = self.calls.unknown
+        return pool in map(self.pool, unknown) if unknown else False
 
     def resolve(self, template: Any, task: Task | None = None) -> Any:
         """Raises BadReference."""
@@ -97,7 +99,7 @@ class BaseRun:
     def args(self, task: Task, fallback_index: int | None = None) -> dict[str, Any]:
         """The arguments of the task's present call, or of another of its calls. Raises BadReference."""
         index = task.fallback_index if fallback_index is None else fallback_index
-        args: dict[str, Any] = self.resolve(task.template(index), task)
+        args: dict[str, Any] = resolve(task.template(index), self.scope(task))
         # Joined after resolving, so that nothing a model wrote is read as a reference.
         args = args | task.filled.args if task.filled.args and not index else args
         return args | task.corrections[index] if index in task.corrections else args

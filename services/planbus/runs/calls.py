@@ -27,11 +27,12 @@ class Calls:
 
     def add_in_flight(self, task: Task, call: e.Dispatched, at: float) -> None:
         self.dispatched += 1
-        self.not_after = max(self.not_after, call.not_after)
+        if call.not_after > self.not_after:
+            self.not_after = call.not_after
         # A child run is in no queue from which it could be withdrawn. Only a cancel reaches it.
         task.in_flight = self.in_flight[call.call] = InFlightCall(call, task, at, None, bool(call.child))
-        self.window[call.pool] += 1
-        self.estimates[_estimate(task, call)] += 1
+        _increment(self.window, call.pool)
+        _increment(self.estimates, _estimate(task, call))
 
     def remove_in_flight(self, sent: InFlightCall) -> None:
         del self.in_flight[sent.call.call]
@@ -51,10 +52,16 @@ class Calls:
         self.withdrawing -= 1
 
 
+# These avoid `+=` and `del`, which a Counter does in Python.
+def _increment(counts: Counter[Any], key: object) -> None:
+    counts[key] = counts.get(key, 0) + 1
+
+
 def decrement(counts: Counter[Any], key: object) -> None:
-    counts[key] -= 1
-    if not counts[key]:
-        del counts[key]
+    if left := counts[key] - 1:
+        counts[key] = left
+    else:
+        counts.pop(key)
 
 
 def _estimate(task: Task, call: e.Dispatched) -> tuple[str, float, int]:

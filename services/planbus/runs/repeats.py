@@ -20,7 +20,8 @@ from planbus_schemas.tools import ToolSpec
 #: The most fingerprints that a child run reports to its parent, or inherits from it.
 MAX_PASSED = 400
 
-_INTEGRAL_FLOATS = re.compile(rb"\.0[,\]}]"), re.compile(rb"e\+?\d+[,\]}]")
+# The two ways in which a float such as 20.0 may be written. One pattern for both would search more slowly.
+_POINT_ZERO, _EXPONENT = re.compile(rb"\.0[,\]}]").search, re.compile(rb"e\+?\d+[,\]}]").search
 _has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
 
 
@@ -44,7 +45,7 @@ def fingerprints(pool: str, args: dict[str, Any], schema: dict[str, Any] | None 
 def _fingerprint(pool: str, args: dict[str, Any]) -> str:
     # A walk in Python holds a router up on a large value, and few values hold a float such as 20.0.
     text = msgspec.json.encode(args)
-    return digest([pool, _normalized(args) if any(each.search(text) for each in _INTEGRAL_FLOATS) else args])
+    return digest([pool, _normalized(args) if _POINT_ZERO(text) or _EXPONENT(text) else args])
 
 
 def _normalized(value: Any) -> Any:

@@ -13,7 +13,8 @@ from planbus_schemas.codes import StepStatus
 
 def make_ready(run: BaseRun, task: Task, *, first: bool = False) -> None:
     if task.status is StepStatus.PENDING and (run.stop is None or task.undoes):
-        queue = run.ready.setdefault(run.queue(task), OrderedDict())
+        if (queue := run.ready.get(name := run.queue(task))) is None:
+            queue = run.ready[name] = OrderedDict()
         queue[task] = None
         if first:
             queue.move_to_end(task, last=False)
@@ -29,7 +30,7 @@ def begin_wait(run: BaseRun, wait: StepWait) -> None:
 
 def dequeue(run: BaseRun, task: Task) -> None:
     """Take a task out of its queue, and end its wait and its call. This comes before every move."""
-    if run.ready and (queue := run.ready.get(pool := run.queue(task))) is not None:
+    if run.ready and not task.in_flight and (queue := run.ready.get(pool := run.queue(task))) is not None:
         queue.pop(task, None)
         if not queue:
             del run.ready[pool]
@@ -57,7 +58,7 @@ def move(run: BaseRun, task: Task, how: Move) -> None:
     if task.status is StepStatus.UNKNOWN:
         run.effects.on_resolved(task, run.pool(task))
     task.move(how)
-    if how in (Move.SUCCEED, Move.FAIL, Move.SKIP):
+    if task.assumed.facts and how in (Move.SUCCEED, Move.FAIL, Move.SKIP):
         run.assumptions.unwatch(task)
 
 

@@ -159,7 +159,10 @@ def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
 def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
     """The secret results in a call's arguments, which its own schema may take for plain text."""
     # Every call comes through here, and few have such a source.
-    if not any(source.fan_out or _secrecy_of(run, source, pools) for source in task.inputs.values()):
+    for source in task.inputs.values():
+        if source.fan_out or _secrecy_of(run, source, pools):
+            break
+    else:
         return []
     found: list[Any] = []
     if task.undoes and task.undoes.last_call and (given := task.undoes.last_call.secrets):

@@ -88,12 +88,14 @@ class Task:
     @property
     def kind(self) -> StepKind:
         """The kind of its present call. A fallback is always a tool."""
-        return "tool" if self.fallback_index else kind_of(self.step)
+        return "tool" if self.step.tool or self.fallback_index else kind_of(self.step)
 
     @property
     def tool(self) -> str:
         """The tool that it calls now. For the other kinds, `app:@run`, `@prompt` or `@wait`."""
-        return tool_of(self.step.fallbacks[self.fallback_index - 1] if self.fallback_index else self.step)
+        if self.fallback_index:
+            return self.step.fallbacks[self.fallback_index - 1].tool
+        return self.step.tool or tool_of(self.step)
 
     @property
     def unfilled(self) -> bool:

@@ -83,11 +83,11 @@ def add_use(a: Use, b: Use, times: int = 1) -> Use:
 
 
 def most_of(*uses: Use) -> Use:
-    return Use(*map(max, zip(*map(astuple, uses), strict=True)))
+    return uses[0] if len(uses) == 1 else Use(*map(max, *map(astuple, uses)))
 
 
 def least_of(*uses: Use) -> Use:
-    return Use(*map(min, zip(*map(astuple, uses), strict=True)))
+    return uses[0] if len(uses) == 1 else Use(*map(min, *map(astuple, uses)))
 
 
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:

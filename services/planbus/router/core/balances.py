@@ -25,6 +25,7 @@ PROBE_SECONDS = 10.0
 _POLL = Retries(backoff=0.1, max_backoff=5.0, jitter=0.5)
 # A child run reserves for its own calls.
 _FREE = (RUN, CHECK, RULE)
+_NOTHING = Use()
 
 
 class Claim(NamedTuple):
@@ -52,7 +53,7 @@ def _expected(run: Run, balances: Balances, demand: Demand) -> Use | None:
     if known is None or others is None:
         return known or others
     # An estimate may have one unit and not the other.
-    return Use(known.usd or others.usd, known.tokens or others.tokens) if known != Use() else known
+    return Use(known.usd or others.usd, known.tokens or others.tokens) if known != _NOTHING else known
 
 
 def _least(run: Run, balance: Balance, demand: Demand) -> Use:
@@ -93,9 +94,11 @@ def admits(turn: Turn, demand: Demand, step: str | None) -> bool:
     run, balances = turn.run, turn.balances
     if not balances.each:
         return True
-    expected, claim = _expected(run, balances, demand), claim_of(run, balances)
+    expected = _expected(run, balances, demand)
     first = Use(runs=int(not (run.usage.requests or run.submission.parent)))
-    need = add_use(expected or Use(), first)
+    if expected == first == _NOTHING:
+        return True
+    claim, need = claim_of(run, balances), add_use(expected or Use(), first)
     blocked = None
     for each in balances.each:
         unit, limit = each.cap.unit, each.cap.limit

@@ -52,13 +52,16 @@ def bounds(turn: Turn) -> dict[str, float]:
     """The limits on money that hold for the run and its descendants together."""
     source = turn.run.usage.allowance or turn.limits
     usd, tokens = source.usd, source.tokens
-    return ({} if usd is None else {"usd": usd}) | ({} if tokens is None else {"tokens": tokens})
+    found = {} if usd is None else {"usd": usd}
+    return found if tokens is None else found | {"tokens": tokens}
 
 
 def charge(turn: Turn, reply: m.CallResult | m.ConsultResult, sender: str) -> None:
     """Count a reply's cost, also when nothing waits for it. Each reply to one request gives the total."""
     run = turn.run
-    request = reply.call if isinstance(reply, m.Returned | m.Failed | m.Clarify) else reply.request
+    if type(reply) is m.Returned and not (reply.cost or turn.balances.each or bounds(turn)):
+        return
+    request = reply.call if isinstance(reply, m.CallResult) else reply.request
     asked = run.usage.requests.get(request)
     if isinstance(reply, m.Checked) or asked is None or asked.pool != sender:
         return
@@ -236,9 +239,19 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
     )
 
 
+def _is_far_from_limits(turn: Turn) -> bool:
+    """Whether any call may start: nothing bounds money, and the run's own counts have room."""
+    usage, limits = turn.run.usage, turn.limits
+    counts_fit = usage.calls < limits.calls and usage.steps < limits.steps
+    is_alone = not (usage.allowance or turn.run.children or turn.balances.each)
+    return counts_fit and is_alone and limits.usd is None and limits.tokens is None and not turn.run.stop
+
+
 def affords(turn: Turn, what: Task | str) -> bool:
     """Whether a task's call, or a request to `@planner` or the like, may start. If not, it waits or stops."""
     run, task = turn.run, what if isinstance(what, Task) else None
+    if _is_far_from_limits(turn):
+        return True
     demand = demand_of(run, task) if task else Demand(f"{run.app}:{what}")
     if refuses(turn, demand, task.key if task else None, own=True):
         return False

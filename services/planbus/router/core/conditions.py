@@ -27,6 +27,8 @@ from planbus_schemas import events as e
 
 def stops(turn: Turn, task: Task) -> bool:
     """Skips the task if it is to be skipped, or fails it if that cannot be told. False if it goes on."""
+    if not _may_skip(turn, task):
+        return False
     try:
         reason = reason_to_skip(turn, task)
     except BadReference as error:

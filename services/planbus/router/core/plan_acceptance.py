@@ -26,7 +26,7 @@ from planbus_schemas.events import Record
 from planbus_schemas.intents import Propose, Trigger, WireIntent
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Plan, Problem, Step
-from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps, typed_apps
+from planbus_schemas.tools import CHECK, FILL, PLANNER, ToolSpec, planning_apps, typed_apps
 
 #: How long a run's first plan waits for a tool, or its goal for a planner, to be registered.
 GRACE_SECONDS = 3.0
@@ -68,11 +68,29 @@ class _History(Mapping[str, PastStep]):
         return bool(self._run.tasks)
 
 
+class _Tools(Mapping[str, ToolSpec]):
+    """The pools that a step may call: all but those of planners and the like."""
+
+    def __init__(self, pools: Mapping[str, ToolSpec]) -> None:
+        self._pools = pools
+
+    def __getitem__(self, pool: str) -> ToolSpec:
+        if ":@" in pool:
+            raise KeyError(pool)
+        return self._pools[pool]
+
+    def __iter__(self) -> Iterator[str]:
+        return (pool for pool in self._pools if ":@" not in pool)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     run = turn.run
     plan, problems = parse_plan(data, turn.limits)
     if plan is not None:
-        problems += validate(plan, _validation_context(turn))
+        problems += validate(plan, _validation_context(turn, plan))
         problems += _cut_short(run, plan) + messages.problems_with_dropped(run, plan)
         if not problems and (run.repeats.made or run.repeats.followed):
             problems += repeats.problems(turn, _fresh(run, plan))
@@ -114,12 +132,14 @@ def consult(turn: Turn, whom: str) -> None:
     turn.check_at(turn.now + turn.setting("unavailable_after")[0])
 
 
-def _validation_context(turn: Turn) -> ValidationContext:
-    run = turn.run
+def _validation_context(turn: Turn, plan: Plan) -> ValidationContext:
+    run, pools = turn.run, turn.env.pools
+    # A namespace may have thousands of pools, and only a step that starts a child run needs a look at all.
+    has_children = any(step.app is not None for step in plan.steps)
     narrowed = run.submission.tools is not None or turn.setting("allowed_tools")[0] is not None
     return ValidationContext(
         app=run.app,
-        tools={pool: spec for pool, spec in turn.env.pools.items() if ":@" not in pool},
+        tools=_Tools(pools),
         input=run.submission.input,
         limits=turn.limits,
         allowed=turn.allows if narrowed else None,
@@ -128,8 +148,8 @@ def _validation_context(turn: Turn) -> ValidationContext:
         steps_used=run.usage.steps,
         spent=run.usage.spent,
         elapsed=turn.now - run.started_at,
-        apps=[app for app in planning_apps(turn.env.pools) if turn.app_has(PLANNER, app)],
-        inputs=typed_apps(turn.env.pools),
+        apps=[app for app in planning_apps(pools) if turn.app_has(PLANNER, app)] if has_children else None,
+        inputs=typed_apps(pools) if has_children else {},
         depth=run.depth,
         can_fill=turn.app_has(FILL) or any(each.fill_model for each in (turn.policy, *turn.policy.rules)),
     )
@@ -180,14 +200,14 @@ def _end_with_plan(turn: Turn, plan: Plan) -> None:
 
 def _fresh(run: Run, plan: Plan) -> dict[str, Step]:
     """The steps that the plan adds or redefines."""
-    return {step.id: step for step in plan.steps if not _keeps(run.tasks.get(step.id), step)}
+    return {step.id: step for step in plan.steps if not run.tasks or not _keeps(run.tasks.get(step.id), step)}
 
 
 def _accept(turn: Turn, plan: Plan) -> None:
     run = turn.run
     fresh = _fresh(run, plan)
     listed = {step.id: step for step in plan.steps}
-    redefined = list(fresh)
+    redefined = list(fresh) if run.tasks else []
     while redefined:
         # A failed optional step or a skipped one is redefined, so what has not started waits for its result.
         old = run.tasks.get(redefined.pop())

@@ -8,7 +8,7 @@ import msgspec
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
 from planbus.common.jsonschema.keywords import as_field
-from planbus.plans.references import BadReference, Reference, references_in, resolve, resolve_part
+from planbus.plans.references import BadReference, Reference, resolve, resolve_part, scan
 from planbus.policy.budgets import NO_BALANCES
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.settings import Retries
@@ -37,20 +37,18 @@ class TooLarge(BadReference):
 def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None:
     """Each result is bounded, but a plan may refer to it many times. This counts before anything is built."""
     total = 0
-    for reference in references_in(template):
-        value = _value_or_null(reference, lookup)
+    for reference in scan(template):
+        if not isinstance(reference, Reference):
+            continue
+        try:
+            value = resolve_part(reference, lookup)
+        except BadReference:
+            value = None
         if (total := total + len(msgspec.json.encode(value))) > most:
             raise TooLarge(
                 f"the references up to {reference} come to {total} bytes, and limits.value_bytes is {most}. "
                 "Pass less, such as the path of a file, or raise that limit in the policy"
             )
-
-
-def _value_or_null(reference: Reference, lookup: Callable[[str], Any]) -> Any:
-    try:
-        return resolve_part(reference, lookup)
-    except BadReference:
-        return None
 
 
 def failure_of(error: BadReference) -> Failure:
@@ -105,7 +103,7 @@ class Turn:
         self.now = now
         self.policy = policy
         self._shared = env
-        self.env = self._environment()
+        self.env = self._environment() if run.submission.private else env
         self.events: list[e.Event] = []
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.
@@ -139,10 +137,10 @@ class Turn:
 
     def emit(self, event: e.Event) -> None:
         """Each event is applied at once, so that the next decision sees it and no state is copied."""
-        submission = self.run.submission
-        apply(self.run, event, self.now)
+        submission = (run := self.run).submission
+        apply(run, event, self.now)
         self.events.append(event)
-        if self.run.submission is not submission:
+        if run.submission is not submission:
             self.env = self._environment()
 
     def check_at(self, at: float) -> None:
@@ -165,16 +163,16 @@ class Turn:
     @property
     def has_planner(self) -> bool:
         # A run that has had a planner keeps waiting for it, whatever the registry says now.
-        return self.run.planning.planned or (self.app_has(PLANNER) and not self.run.submission.as_given)
+        return self.run.planning.planned or (not self.run.submission.as_given and self.app_has(PLANNER))
 
     def app_has(self, role: str, app: str | None = None) -> bool:
         return f"{app or self.run.app}:{role}" in self.env.pools
 
     def spec_of(self, task: Task, pool: str) -> ToolSpec | None:
         """To policy and review, a child run is a tool that writes, and a prompt one that reads."""
-        if task.kind == "prompt":
+        if (kind := task.kind) == "prompt":
             return prompt_spec(self.run.app)
-        if task.kind == "child":
+        if kind == "child":
             planner = self.env.pools.get(f"{task.step.app}:{PLANNER}")
             args = as_field("input", planner.args) if planner and planner.args else {}
             return ToolSpec(name=RUN, app=task.step.app or "", effect="write", args=args)
@@ -182,13 +180,16 @@ class Turn:
 
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
         """A setting for the run, or for one of its pools whatever the arguments."""
+        if found := self.policy.uniform.get(name):
+            return found
         spec = self.env.pools.get(pool) if pool and ":@" not in pool else None
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec))
 
     def setting_for(self, name: str, task: Task) -> tuple[Any, str]:
+        if found := self.policy.uniform.get(name):
+            return found
         spec = prompt_spec(self.run.app) if task.kind == "prompt" else self.env.pools.get(self.run.pool(task))
-        by_args = any(rule.args is not None for rule in self.policy.rules)
-        args = self.args_of(task) if by_args else None
+        args = self.args_of(task) if self.policy.tests_args else None
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec, args))
 
     def resolve(self, template: Any, task: Task | None = None) -> Any:
@@ -244,7 +245,9 @@ class Turn:
 
     def record_work(self, request: str, work: Work | None) -> None:
         if work:
-            self.emit(e.Worked(request=request, work=msgspec.structs.replace(work, agent=work.agent[:200])))
+            if len(work.agent) > 200:
+                work = msgspec.structs.replace(work, agent=work.agent[:200])
+            self.emit(e.Worked(request=request, work=work))
 
     def ask(self, kind: QuestionKind, text: str, rule: str, **details: Any) -> None:
         number = self.run.questions.asked + 1
