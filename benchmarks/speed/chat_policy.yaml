@@ -1,0 +1,2 @@
+budgets:
+  - {per: tenant, window: day, usd: 500}
