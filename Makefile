@@ -18,7 +18,7 @@
 #   make schemas                         write schemas/json again, after a change to a message or an event
 #   make diagrams                        draw the state diagrams of docs/architecture.md again
 #   make record-store                    record a store in tests/stores, after a change to what is stored
-#   make measure                         take the figures of docs/measurements.md
+#   make measure                         take the other figures of docs/performance.md
 #   make bench [SERVERS=dir] [ONLY=...]  measure speed beside other frameworks; see docs/performance.md
 #   make bench-page                      write those results into docs/performance.md
 #   make test-retention                  have retention remove 1,000 runs
@@ -119,6 +119,8 @@ measure: install
 	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/speed/planbus_peer.py growth
+	$(BIN)/python benchmarks/speed/planbus_peer.py growth --stored 100000
 
 soak: install
 	$(BIN)/python benchmarks/soak.py
@@ -129,12 +131,18 @@ test-retention: install
 # Without compileall, the start-up times could include compiling planbus.
 bench: install bench-install
 	@$(BIN)/python -m compileall -q schemas bus services benchmarks/speed
-	@$(BIN)/python benchmarks/speed/run.py --servers "$$SERVERS" --only "$$ONLY" --skip "$$SKIP"
+	@$(BIN)/python benchmarks/speed/run.py --servers "$$SERVERS" --only "$$ONLY" --skip "$$SKIP" --passes "$${PASSES:-3}"
 
 bench-page: install
 	$(BIN)/python benchmarks/speed/report.py --page docs/performance.md
 
-bench-install: .peers/installed
+bench-install: .peers/installed .peers/installed-restate
+
+# Without npm, `make bench` looks for restate-server in SERVERS and on PATH.
+.peers/installed-restate: benchmarks/speed/requirements.txt | .peers/installed
+	@if command -v npm >/dev/null; then \
+		npm install --silent --ignore-scripts --no-audit --no-fund --no-save --prefix .peers \
+			$$(sed -n 's/^# npm: //p' $<) && touch $@; fi
 
 .peers/installed: benchmarks/speed/requirements.txt | $(BIN)/pip
 	@echo "Installing the benchmark's peers into .peers" >&2

@@ -110,7 +110,7 @@ class BarePeer:
 
 
 async def main() -> None:
-    cli = common.parser(__doc__, [*common.TIMED, "latency", *_ROLES])
+    cli = common.parser(__doc__, [*common.TIMED, *_ROLES])
     cli.add_argument("--fsync", action="store_true", help="set the server's sync_interval to always")
     cli.add_argument("--url", help="the server, for a router or an executor")
     args = cli.parse_args()
@@ -131,13 +131,10 @@ async def main() -> None:
         with running([*command, "router"]) as router, running([*command, "executor"]) as executor:
             router.until_it_says("ready")
             executor.until_it_says("ready")
-            if args.workload == "latency":
-                result = await common.half_load(peer, args)
-            else:
-                meter = Meter(server, {"router": router.pid, "executor": executor.pid})
-                result = await common.measure(peer, args.workload, args, meter)
-                result["per_step"] = meter.per_step(result["steps"])
-                describe(result)
+            meter = Meter(server, {"router": router.pid, "executor": executor.pid})
+            result = await common.measure(peer, args.workload, args, meter)
+            result["per_step"] = meter.per_step(result["steps"])
+            describe(result)
         await nc.close()
     common.emit(result)
 

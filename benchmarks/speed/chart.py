@@ -1,55 +1,51 @@
-"""Bars in SVG, for each workload and sync mode: planbus, the baseline and each durable peer at its best."""
+"""Bars in SVG, for the busy workloads: planbus and each durable peer."""
 
 from html import escape
+from statistics import median
 
 from results import Results
-from tables import number
-from targets import TARGETS, Target, competitors, figure
+from rows import READS, WRITES
+from tables import DURABLE_PEERS, WORKLOADS, number
 
-_COLOURS = {"planbus": "#0b62c4", "bare nats-py": "#a9c9ee"}
+_COLOURS = {WRITES: "#0b62c4", READS: "#a9c9ee"}
 _PEER, _INK = "#98a0a8", "#1f2328"
-_PANEL_W, _PANEL_H, _LABEL_W, _BAR_W, _ROW_H, _MARGIN = 440, 165, 100, 260, 22, 16
-
-
-def _bars(results: Results, target: Target) -> dict[str, float]:
-    suffix = ", fsync" if target.fsync else ""
-    found = [(name, figure(results, name + suffix, target.workload)) for name in _COLOURS]
-    found += [
-        (row.name.split(",")[0], figure(results, row.label, target.workload)) for row in competitors(target)
-    ]
-    better, bars = max if target.workload == "throughput" else min, dict[str, float]()
-    for name, value in found:
-        if value is not None:
-            bars[name] = better(value, bars.get(name, value))
-    return bars
+_SHOWN = ["throughput", "chain", "fanout"]
+_PANEL_W, _LABEL_W, _BAR_W, _ROW_H, _MARGIN = 230, 200, 170, 22, 16
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(text)}</text>'
 
 
-def _panel(bars: dict[str, float], title: str, note: str, x: int, y: int) -> list[str]:
-    parts = [_text(x, y + 14, title, 'font-weight="bold"'), _text(x, y + 30, note, 'font-size="11"')]
-    for index, (name, value) in enumerate(bars.items()):
-        top, left, width = y + 40 + index * _ROW_H, x + _LABEL_W, value / max(bars.values()) * _BAR_W
-        colour = _COLOURS.get(name, _PEER)
+def _panel(results: Results, labels: list[str], workload: str, x: int) -> list[str]:
+    title, unit = WORKLOADS[workload]
+    note = f"{unit}; {'more' if workload == 'throughput' else 'less'} is better"
+    parts = [
+        _text(x, _MARGIN + 14, title, 'font-weight="bold"'),
+        _text(x, _MARGIN + 30, note, 'font-size="11"'),
+    ]
+    bars = {label: median(values.values()) for label in labels if (values := results.values(label, workload))}
+    for label, value in bars.items():
+        top, width = _top(labels.index(label)), value / max(bars.values()) * _BAR_W
         parts += [
-            _text(left - 8, top + 13, name, 'text-anchor="end"'),
-            f'<rect x="{left}" y="{top}" width="{width:.1f}" height="16" fill="{colour}"/>',
-            _text(left + width + 6, top + 13, number(value)),
+            f'<rect x="{x}" y="{top}" width="{width:.1f}" height="16" fill="{_COLOURS.get(label, _PEER)}"/>',
+            _text(x + width + 6, top + 13, number(value)),
         ]
     return parts
 
 
+def _top(line: int) -> int:
+    return _MARGIN + 40 + line * _ROW_H
+
+
 def svg(results: Results) -> str:
-    shown = [target for target in TARGETS if target.workload != "recovery"]
-    parts = []
-    for index, target in enumerate(shown):
-        title = next(each.title for each in shown if each.workload == target.workload)
-        note = f"{target.unit}; {'more' if target.workload == 'throughput' else 'less'} is better"
-        x, y = _MARGIN + index % 2 * _PANEL_W, _MARGIN + index // 2 * _PANEL_H
-        parts += _panel(_bars(results, target), f"{title}, with fsync" if target.fsync else title, note, x, y)
-    width, height = 2 * _PANEL_W + _MARGIN, len(shown) // 2 * _PANEL_H + _MARGIN
+    labels = [label for label in (*_COLOURS, *DURABLE_PEERS) if any(results.taken(label, w) for w in _SHOWN)]
+    parts = [
+        _text(_LABEL_W, _top(line) + 13, label, 'text-anchor="end"') for line, label in enumerate(labels)
+    ]
+    for index, workload in enumerate(_SHOWN):
+        parts += _panel(results, labels, workload, _LABEL_W + 8 + index * _PANEL_W)
+    width, height = _LABEL_W + len(_SHOWN) * _PANEL_W + _MARGIN, _top(len(labels)) + _MARGIN
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" role="img" font-family="sans-serif" font-size="13" fill="{_INK}">'

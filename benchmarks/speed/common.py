@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -13,7 +12,7 @@ from typing import Any, Protocol
 RUN_STEPS = 10
 BRANCHES = [[0.5, 0.05, 0.05], [0.05, 0.05, 0.5]]
 CRITICAL_PATH_S = max(sum(branch) for branch in BRANCHES)
-TIMED = ["chain", "throughput", "fanout", "uneven"]
+TIMED = ["throughput", "chain", "fanout", "uneven"]
 
 Result = dict[str, Any]
 
@@ -39,10 +38,9 @@ def parser(doc: str | None, workloads: list[str]) -> argparse.ArgumentParser:
     cli.add_argument("--runs", type=positive, default=200, help="runs of ten steps, for throughput")
     cli.add_argument("--at-once", type=positive, default=64, help="runs under way, for throughput")
     cli.add_argument("--width", type=positive, default=1000, help="steps of the fan-out")
-    cli.add_argument("--samples", type=positive, default=5, help="most samples to take")
-    cli.add_argument("--budget", type=float, default=2.0, help="seconds after which no sample starts")
-    cli.add_argument("--seconds", type=positive, default=8, help="length of an offered load, or of idling")
-    cli.add_argument("--keys", type=positive, default=2000, help="facts to write and read in the world")
+    cli.add_argument("--samples", type=positive, default=9, help="most samples to take")
+    cli.add_argument("--budget", type=float, default=1.5, help="seconds after which no third sample starts")
+    cli.add_argument("--seconds", type=positive, default=6, help="length of the appends, or of idling")
     cli.add_argument("--grow", type=positive, default=1000, help="steps of the smaller run, for growth")
     return cli
 
@@ -89,9 +87,14 @@ async def many_runs(peer: Peer, runs: int, at_once: int, steps: int = RUN_STEPS)
 
 
 async def measure(
-    peer: Peer, workload: str, args: argparse.Namespace, meter: AbstractContextManager[Any] | None = None
+    peer: Peer,
+    workload: str,
+    args: argparse.Namespace,
+    meter: AbstractContextManager[Any] | None = None,
+    *,
+    warm_up: bool = True,
 ) -> Result:
-    """Warm up, then give the median of the times from submission to a checked result."""
+    """After one sample that does not count, the median of the times from submission to a checked result."""
     total, width, uneven = args.runs * RUN_STEPS, args.width, sum(map(len, BRANCHES))
     run, steps, unit, convert = {
         "chain": (lambda: peer.chain(args.steps), args.steps, "ms/step", lambda s: s * 1e3 / args.steps),
@@ -105,37 +108,14 @@ async def measure(
         "uneven": (peer.uneven, uneven, "x", lambda s: s / CRITICAL_PATH_S),
     }[workload]
     want = width * (width + 1) // 2 if workload == "fanout" else steps
-    check(await peer.chain(RUN_STEPS), RUN_STEPS)
-    if workload == "fanout":
-        check(await peer.fanout(10), 55)
+    if warm_up:
+        check(await run(), want)
     seconds: list[float] = []
     with meter or nullcontext():
-        while not seconds or (len(seconds) < args.samples and sum(seconds) < args.budget):
+        while len(seconds) < args.samples and (len(seconds) < 2 or sum(seconds) < args.budget):
             start = time.perf_counter()
             got = await run()
             seconds.append(time.perf_counter() - start)
             check(got, want)
     totals = {"seconds": round(statistics.median(seconds), 6), "steps": steps * len(seconds)}
     return median_of([convert(s) for s in seconds], unit) | totals
-
-
-async def half_load(peer: Peer, args: argparse.Namespace) -> Result:
-    """Latency of ten-step runs that arrive at random, at half the rate that was just reached.
-
-    A run's time counts from when it was due, so a stall cannot hide by delaying the arrivals.
-    """
-    rate = (await measure(peer, "throughput", args))["value"] / RUN_STEPS / 2
-    gaps, seconds = random.Random(1), []
-
-    async def one(due: float) -> None:
-        check(await peer.chain(RUN_STEPS), RUN_STEPS)
-        seconds.append(time.perf_counter() - due)
-
-    async with asyncio.TaskGroup() as runs:
-        due = start = time.perf_counter()
-        while due < start + args.seconds:
-            while (early := due - time.perf_counter()) > 0:
-                await asyncio.sleep(max(early, 0.001))
-            runs.create_task(one(due))
-            due += gaps.expovariate(rate)
-    return {**percentiles(seconds), "offered_steps_per_s": round(rate * RUN_STEPS)}

@@ -16,17 +16,17 @@ async def add(n: int) -> int:
     return n + 1
 
 
-@app.tool(effect="read")
-def plain_add(n: int) -> int:
+@app.tool(effect="write")
+def plain_write_add(n: int) -> int:
     return n + 1
 
 
 @app.tool(effect="write")
-async def claimed_add(n: int) -> int:
+async def write_add(n: int) -> int:
     return n + 1
 
 
-@app.tool(effect="read")
+@app.tool(effect="write")
 async def sleep_add(n: int, seconds: float) -> int:
     await asyncio.sleep(seconds)
     return n + 1

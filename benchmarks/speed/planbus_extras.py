@@ -1,4 +1,4 @@
-"""Figures with no peer to compare: the world's calls, idle services and starting up."""
+"""Figures with no peer to compare: idle services and starting up."""
 
 import argparse
 import asyncio
@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from broker import Broker
@@ -20,32 +19,6 @@ import planbus
 from common import Result, check
 from planbus_bus.embedded.home import Home
 from planbus_bus.embedded.locks import FileLock
-
-
-async def world(nats: Broker, args: argparse.Namespace) -> Result:
-    """Latency one call at a time, and the rate with many at once. A router follows the writes, as in use."""
-
-    async def timed(call: Callable[[int], Awaitable[None]]) -> Result:
-        seconds = []
-        for number in range(args.keys):
-            start = time.perf_counter()
-            await call(number)
-            seconds.append(time.perf_counter() - start)
-        start = time.perf_counter()
-        await common.each(args.keys, args.at_once, lambda number: call(args.keys + number))
-        return {**common.percentiles(seconds), "per_s": round(args.keys / (time.perf_counter() - start))}
-
-    with services(nats.url, "router"):
-        async with planbus.connect(nats.url) as client:
-
-            async def put(number: int) -> None:
-                await client.world.put(f"items/{number}", {"count": number}, expect_version=0)
-
-            async def get(number: int) -> None:
-                fact = await client.world.get(f"items/{number}")
-                check(fact and (fact.value, fact.version), ({"count": number}, 1))
-
-            return {"put": await timed(put), "get": await timed(get)}
 
 
 async def idle(nats: Broker, args: argparse.Namespace) -> Result:
@@ -73,7 +46,7 @@ def startup(args: argparse.Namespace) -> Result:
     helps, runs = [], []
     with tempfile.TemporaryDirectory(prefix="bench-cold-") as folder:
         (plan := Path(folder, "plan.json")).write_text(json.dumps(chain_plan("add")))
-        for sample in range(args.samples):
+        for sample in range(min(args.samples, 5)):
             home = Path(folder, f"home{sample}")
             seconds, out = _command(home, "--help")
             check("Usage" in out, True)

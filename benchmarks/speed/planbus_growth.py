@@ -49,7 +49,7 @@ async def _one_run(nats: Broker, shape: str, steps: int, args: argparse.Namespac
             peer, meter = PlanbusPeer(client, revised=shape == "revised"), Meter(nats, pids)
             common.check(await peer.chain(common.RUN_STEPS), common.RUN_STEPS)
             before = {role: memory_mb(pid, peak=True) for role, pid in pids.items()}
-            seconds = (await common.measure(peer, workload, sized(1), meter))["seconds"]
+            seconds = (await common.measure(peer, workload, sized(1), meter, warm_up=False))["seconds"]
             added = {role: round(memory_mb(pid, peak=True) - before[role], 1) for role, pid in pids.items()}
             if seconds < _SHORT_S:
                 seconds = (await common.measure(peer, workload, sized(args.samples)))["seconds"]

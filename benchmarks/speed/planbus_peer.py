@@ -12,7 +12,8 @@ from broker import Broker, broker
 from collector import Collector
 from meter import Meter, describe
 from planbus_growth import growth
-from planbus_runs import TOOLS, PlanbusPeer, chain_plan, services
+from planbus_namespace import namespace
+from planbus_runs import TENANTS_POLICY, TOOLS, PlanbusPeer, chain_plan, services
 from processes import isolate, while_alive
 
 import common
@@ -29,14 +30,17 @@ async def timed(nats: Broker, args: argparse.Namespace) -> common.Result:
         sampling.start(stacks)
     sampled = {args.profile: stacks} if stacks else {}
     collector = Collector() if args.tracing else None
-    with services(nats.url, *roles, concurrency=args.concurrency, sampled=sampled) as processes:
+    policy = TENANTS_POLICY if args.tenants else None
+    with services(
+        nats.url, *roles, concurrency=args.concurrency, sampled=sampled, policy=policy
+    ) as processes:
         async with planbus.connect(nats.url) as client:
-            peer = PlanbusPeer(client, TOOLS[args.tool], revised=revised)
+            peer = PlanbusPeer(client, TOOLS[args.tool], revised=revised, tenants=args.tenants)
             meter = Meter(nats, {role: each.pid for role, each in zip(roles, processes, strict=True)}, stacks)
             measuring = common.measure(peer, "chain" if revised else args.workload, args, meter)
             result = await while_alive(processes, measuring)
     if collector:
-        warm_up = common.RUN_STEPS * (2 if args.workload == "fanout" else 1)
+        warm_up = result["steps"] // len(result["samples"])
         result |= collector.delivered(result["steps"] + warm_up)
     common.check(nats.replicas(), {args.replicas})
     result["per_step"] = meter.per_step(result["steps"])
@@ -44,18 +48,12 @@ async def timed(nats: Broker, args: argparse.Namespace) -> common.Result:
     return result
 
 
-async def latency(nats: Broker, args: argparse.Namespace) -> common.Result:
-    with services(nats.url, "router", "executor", concurrency=args.concurrency) as processes:
-        async with planbus.connect(nats.url) as client:
-            return await while_alive(processes, common.half_load(PlanbusPeer(client, TOOLS[args.tool]), args))
-
-
-async def recovery(nats: Broker, _: argparse.Namespace) -> common.Result:
+async def recovery(nats: Broker, args: argparse.Namespace) -> common.Result:
     with killing.workers() as pool, services(nats.url, "router", "executor", "executor") as processes:
         for executor in processes[1:]:
             pool.adopt(executor)
         async with planbus.connect(nats.url) as client:
-            run = await client.submit(plan=chain_plan("add", "slow_add", "add"))
+            run = await client.submit(plan=chain_plan(tool := TOOLS[args.tool], "slow_add", tool))
 
             async def answer() -> int:
                 return (await run.result()).answer
@@ -64,10 +62,9 @@ async def recovery(nats: Broker, _: argparse.Namespace) -> common.Result:
 
 
 WORKLOADS = dict.fromkeys(METERED, timed) | {
-    "latency": latency,
     "recovery": recovery,
     "growth": growth,
-    "world": extras.world,
+    "namespace": namespace,
     "idle": extras.idle,
 }
 
@@ -75,7 +72,10 @@ WORKLOADS = dict.fromkeys(METERED, timed) | {
 def main() -> None:
     cli = common.parser(__doc__, [*WORKLOADS, "startup"])
     cli.add_argument("--fsync", action="store_true", help="set the server's sync_interval to always")
-    cli.add_argument("--tool", choices=TOOLS, default="async", help="an async read, a plain one, or a write")
+    cli.add_argument("--tool", choices=TOOLS, default="read", help="async, unless it is plain")
+    cli.add_argument(
+        "--tenants", action="store_true", help="20 tenants, under a policy with rules and budgets"
+    )
     cli.add_argument("--replicas", type=int, choices=[1, 3], default=1, help="nodes, each with every stream")
     cli.add_argument("--tracing", action="store_true", help="export every span and metric by OTLP")
     cli.add_argument("--concurrency", type=common.positive, help="the executor's, if not its default")

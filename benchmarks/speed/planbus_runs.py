@@ -1,5 +1,6 @@
 """planbus as users run it: a process for each role, and a client that keeps to the public API."""
 
+import itertools
 import os
 import signal
 import sys
@@ -15,17 +16,23 @@ from processes import Process, running
 from common import BRANCHES, check
 
 APP = Path(__file__).with_name("planbus_app.py")
+TENANTS_POLICY = Path(__file__).with_name("tenants.yaml")
 _LONG_RUNS = Path(__file__).with_name("long_runs.yaml")
-TOOLS = {"async": "add", "plain": "plain_add", "claimed": "claimed_add"}
+TOOLS = {"read": "add", "write": "write_add", "plain-write": "plain_write_add"}
 
 
 @contextmanager
 def services(
-    url: str, *roles: str, concurrency: int | None = None, sampled: dict[str, Path] | None = None
+    url: str,
+    *roles: str,
+    concurrency: int | None = None,
+    sampled: dict[str, Path] | None = None,
+    policy: Path | None = None,
 ) -> Iterator[list[Process]]:
     """On default settings, except that with a planner a run may be revised often enough."""
+    policy = policy or (_LONG_RUNS if "planner" in roles else None)
     flags = {
-        "router": ["--policy", _LONG_RUNS] if "planner" in roles else [],
+        "router": ["--policy", policy] if policy else [],
         "executor": ["--app", APP, *(["--concurrency", concurrency] if concurrency else [])],
         "planner": ["--app", APP],
     }
@@ -56,13 +63,22 @@ def chain_plan(*tools: str) -> dict[str, Any]:
     return {"steps": sequence([(tool, {}) for tool in tools]), "answer": f"${{s{len(tools) - 1}}}"}
 
 
+def _principal(run: int) -> dict[str, str]:
+    return {"tenant": f"tenant-{run % 20}", "user": f"user-{run % 1000}"}
+
+
 class PlanbusPeer:
-    def __init__(self, client: Any, tool: str = "add", *, revised: bool = False) -> None:
+    def __init__(
+        self, client: Any, tool: str = "add", *, revised: bool = False, tenants: bool = False
+    ) -> None:
         """With `revised`, a chain comes from the planner, ten steps at a time."""
         self.client, self.tool, self.revised = client, tool, revised
+        self.principals = map(_principal, itertools.count()) if tenants else itertools.repeat(None)
 
     async def answer(self, goal: str | None = None, **submission: Any) -> Any:
-        outcome = await (await self.client.submit(goal, **submission)).result()
+        outcome = await (
+            await self.client.submit(goal, principal=next(self.principals), **submission)
+        ).result()
         check((outcome.status, outcome.error), ("succeeded", None))
         return outcome.answer
 

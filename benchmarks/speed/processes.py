@@ -15,7 +15,17 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_POINTING_ELSEWHERE = ("PG", "DBOS", "OTEL", "TEMPORAL", "NATS", "PLANBUS", "LANGSMITH", "LANGCHAIN")
+_POINTING_ELSEWHERE = (
+    "PG",
+    "DBOS",
+    "OTEL",
+    "TEMPORAL",
+    "NATS",
+    "PLANBUS",
+    "LANGSMITH",
+    "LANGCHAIN",
+    "RESTATE",
+)
 
 
 def isolate() -> None:

@@ -7,42 +7,43 @@ import tables
 from chart import svg
 from results import DEFAULT, Results
 
-BEGIN, END = "<!-- Written by `make bench-page`, from here -->", "<!-- to here. -->"
-_SECTIONS = {
-    "Against the best durable peer": tables.against_peers,
-    "Every system and setting": tables.every_system,
-    "What a step costs": tables.cost_per_step,
-    "Latency at half load": tables.latency,
-    "The world": tables.world,
-    "Growth": tables.growth,
-    "An empty store and a full one": tables.full_store,
-    "Idling and starting": tables.footprint,
-    "Cells that failed": tables.failures,
-    "Hardware and versions": tables.passes,
+_TINY = "**These runs were tiny. Their figures mean nothing.**"
+_TABLES = {
+    "every system": tables.every_system,
+    "times as fast": tables.against_peers,
+    "chat": tables.chat,
+    "cost of a step": tables.cost_per_step,
+    "one namespace": tables.namespace,
+    "idling and starting": tables.footprint,
+    "failed cells": tables.failures,
+    "hardware and versions": tables.passes,
 }
 
 
-def markdown(results: Results, chart: str | None = None) -> str:
-    blocks = ["**These runs were tiny. Their figures and verdicts mean nothing.**"] if results.tiny else []
-    if chart:
-        blocks.append(f"![planbus beside its durable peers]({chart})")
-    for title, table in _SECTIONS.items():
-        head, *rows = table(results)
-        if rows:
-            lines = ["| " + " | ".join(row) + " |" for row in (head, *rows)]
-            blocks += [f"## {title}", "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])]
-    return "\n\n".join(blocks)
+def _table(results: Results, name: str) -> str:
+    head, *rows = _TABLES[name](results)
+    lines = ["| " + " | ".join(row) + " |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) if rows else ""
+
+
+def markdown(results: Results) -> str:
+    blocks = [f"## {name}\n\n{table}" for name in _TABLES if (table := _table(results, name))]
+    return "\n\n".join([_TINY, *blocks] if results.tiny else blocks)
 
 
 def write_page(results: Results, page: Path) -> None:
-    """The chart goes beside the page, under its name."""
-    before, _, rest = (page.read_text() if page.is_file() else "").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise SystemExit(f"{page} has no place for the tables. It needs these lines:\n{BEGIN}\n{END}")
-    chart = page.with_suffix(".svg")
-    text = f"{before}{BEGIN}\n\n{markdown(results, chart.name)}\n\n{END}{after}"
-    chart.write_text(svg(results))
+    """Each table goes between its two marks. The chart goes beside the page, under its name."""
+    if results.tiny:
+        raise SystemExit("These runs were tiny, so their figures mean nothing. Take them with `make bench`.")
+    text = page.read_text() if page.is_file() else ""
+    for name in _TABLES:
+        begin, end = f"<!-- make bench-page: {name} -->", "<!-- end -->"
+        before, _, rest = text.partition(begin)
+        _, found, after = rest.partition(end)
+        if not found:
+            raise SystemExit(f"{page} has no place for a table. It needs these lines:\n{begin}\n{end}")
+        text = before + "\n\n".join(filter(None, [begin, _table(results, name), end])) + after
+    page.with_suffix(".svg").write_text(svg(results))
     page.write_text(text)
 
 

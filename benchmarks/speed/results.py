@@ -1,6 +1,7 @@
-"""The file of results: cells by row and workload, each naming the pass that took it."""
+"""The file of results: for each row and workload, what each pass measured."""
 
 import json
+import math
 import os
 import platform
 import re
@@ -19,7 +20,7 @@ DEFAULT = HERE / "results.json"
 @dataclass
 class Results:
     passes: dict[str, Result] = field(default_factory=dict)
-    cells: dict[str, dict[str, Result]] = field(default_factory=dict)
+    cells: dict[str, dict[str, list[Result]]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, *paths: Path) -> "Results":
@@ -43,13 +44,16 @@ class Results:
         draft.replace(path)
 
     def used_passes(self) -> dict[str, Result]:
-        used = {cell["pass"] for cells in self.cells.values() for cell in cells.values()}
+        used = {each["pass"] for cells in self.cells.values() for taken in cells.values() for each in taken}
         return {name: facts for name, facts in self.passes.items() if name in used}
 
-    def cell(self, label: str, workload: str) -> Result | None:
-        """None if it was not taken, or failed."""
-        cell = self.cells.get(label, {}).get(workload)
-        return None if cell is None or "error" in cell else cell
+    def taken(self, label: str, workload: str) -> list[Result]:
+        """One for each pass in which it did not fail."""
+        return [each for each in self.cells.get(label, {}).get(workload, []) if "error" not in each]
+
+    def values(self, label: str, workload: str) -> dict[str, float]:
+        """By pass. A run that never finished took for ever."""
+        return {each["pass"]: each["value"] or math.inf for each in self.taken(label, workload)}
 
     @property
     def tiny(self) -> bool:
@@ -64,9 +68,7 @@ class Results:
             "tiny": tiny,
             "commit": said("git", "-C", HERE, "describe", "--always", "--dirty"),
             "machine": f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB",
-            "load": round(os.getloadavg()[0], 2),
             "versions": [f"Python {platform.python_version()}", *versions],
-            "seconds": 0,
         }
         return name
 

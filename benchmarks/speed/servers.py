@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Any
 
 from processes import free_ports, running
 
-_HOW = """Get both servers from conda-forge, in a folder that any user can read, and name it:
+PEERS = Path(__file__).resolve().parents[2] / ".peers"
+_HOW = """`make bench-install` gets Restate's server if there is npm.
+Get the others from conda-forge, in a folder that any user can read, and name it:
 
     micromamba create -y -p /tmp/bench-servers -c conda-forge postgresql temporalio-cli
     make bench SERVERS=/tmp/bench-servers/bin
@@ -31,7 +32,9 @@ _TEMPORAL_TUNING = [
 
 
 def find(name: str, folder: str | None) -> Path:
-    if not (found := (folder and shutil.which(name, path=os.path.expanduser(folder))) or shutil.which(name)):
+    installed = PEERS.glob("node_modules/@restatedev/restate-server-*/bin")
+    folders = [*([os.path.expanduser(folder)] if folder else []), *map(str, installed), *os.get_exec_path()]
+    if not (found := shutil.which(name, path=os.pathsep.join(folders))):
         raise SystemExit(f"There is no `{name}` {f'in {folder} or ' if folder else ''}on PATH. {_HOW}")
     return Path(found).resolve()
 
@@ -40,22 +43,9 @@ def _succeeds(*argv: Any) -> bool:
     return subprocess.run(argv, capture_output=True, timeout=60).returncode == 0
 
 
-class Postgres:
-    def __init__(self, binary: Path, port: int) -> None:
-        self._psql, self._url = binary.with_name("psql"), f"postgresql://bench@127.0.0.1:{port}"
-
-    def _ask(self, database: str, statement: str) -> str:
-        return subprocess.check_output([self._psql, "-XAtc", statement, f"{self._url}/{database}"], text=True)
-
-    def new_database(self, *, fsync: bool) -> str:
-        name, commit = f"bench_{uuid.uuid4().hex}", "on" if fsync else "off"
-        self._ask("postgres", f"CREATE DATABASE {name}")
-        self._ask("postgres", f"ALTER DATABASE {name} SET synchronous_commit = {commit}")
-        return f"{self._url}/{name}"
-
-
 @contextmanager
-def postgres(binary: Path) -> Iterator[Postgres]:
+def postgres(binary: Path) -> Iterator[str]:
+    """Yields its URL. By default it syncs every commit."""
     user = "nobody" if os.geteuid() == 0 else None  # Postgres does not run as root.
     (port,) = free_ports(1)
     with tempfile.TemporaryDirectory(prefix="bench-postgres-") as folder:
@@ -68,7 +58,7 @@ def postgres(binary: Path) -> Iterator[Postgres]:
             server.until(
                 lambda: _succeeds(binary.with_name("pg_isready"), "-h127.0.0.1", "-Ubench", f"-p{port}")
             )
-            yield Postgres(binary, port)
+            yield f"postgresql://bench@127.0.0.1:{port}/postgres"
 
 
 @contextmanager

@@ -2,169 +2,137 @@
 
 import math
 from collections.abc import Iterator
+from statistics import median
 
-import targets as t
 from killing import RECOVERY_WAIT_S
 from results import Results
-from rows import ROWS, STORED
-
-from common import TIMED, Result
+from rows import READS, ROWS, WRITES
 
 Table = Iterator[list[str]]
 
-_SHAPES = {"chain": "chain", "fanout": "fan-out", "revised": "revised every tenth step"}
+WORKLOADS = {
+    "throughput": ("many runs", "steps/s"),
+    "chain": ("a chain", "ms/step"),
+    "fanout": ("1,000 in parallel", "s"),
+    "uneven": ("uneven branches", "times the critical path"),
+    "recovery": ("finish after kill -9", "s"),
+}
+DURABLE_PEERS = list(dict.fromkeys(row.label for row in ROWS if row.peer and row.durable))
+_LABELS = list(dict.fromkeys(row.label for row in ROWS))
+_ALSO_AGAINST = ["Restate, across services", "DBOS"]
 _ROLES = ["client", "router", "executor", "nats-server"]
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return ""
+def number(value: float) -> str:
     if math.isinf(value):
         return f"not in {RECOVERY_WAIT_S} s"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}" if value else "0"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}" if value else "0"
 
 
-def verdict(met: bool | None) -> str:
-    return "not measured" if met is None else "met" if met else "**missed**"
-
-
-def _precise(value: float | None, workload: str) -> str:
-    return f"{value:.3f}" if value is not None and workload == "uneven" else number(value)
-
-
-def against_peers(results: Results) -> Table:
-    yield ["workload", "planbus", "best durable peer", "bare nats-py", "lead", "must", "aim"]
-    for target in t.TARGETS:
-        s = t.standing(results, target)
-        ours, best, bare = (_precise(value, target.workload) for value in (s.ours, s.best, s.bare))
-        form = "{:g} or less: {}" if target.absolute else "lead of {:g}: {}"
-        bars = [form.format(bar, verdict(s.meets(bar))) if bar else "" for bar in (target.must, target.aim)]
-        peer = best and f"{best} ({'; '.join([s.best_name, *s.doubts])})"
-        yield [f"{target.title}, {target.unit}", ours, peer, bare, number(s.lead), *bars]
+def _spread(values: list[float]) -> str:
+    """The median, with the range if there is more than one."""
+    if len(values) < 2:
+        return "".join(map(number, values))
+    return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
 
 
 def every_system(results: Results) -> Table:
-    yield ["", "chain, ms/step", "many runs, steps/s", "parallel, s", "uneven", "after kill -9, s"]
-    for row in ROWS:
-        cells, label = results.cells.get(row.label, {}), row.label
-        shares = [cell["traced_share"] for cell in cells.values() if "traced_share" in cell]
-        if shares:
-            label += f" (spans of {min(shares):.1%} of steps arrived)"
-        figures = [_shown(cells.get(workload), workload) for workload in [*TIMED, "recovery"]]
+    yield ["", *(f"{title}, {unit}" for title, unit in WORKLOADS.values())]
+    for label in _LABELS:
+        figures = [_spread([*results.values(label, workload).values()]) for workload in WORKLOADS]
+        shares = [
+            each["traced_share"] for each in results.taken(label, "throughput") if "traced_share" in each
+        ]
         if any(figures):
-            yield [label if row.durable else f"{label} (not durable)", *figures]
+            yield [label + (f" (spans of {min(shares):.0%} of steps arrived)" if shares else ""), *figures]
 
 
-def _shown(cell: Result | None, workload: str) -> str:
-    if cell is None:
-        return ""
-    if "error" in cell:
-        return "**failed**"
-    return _precise(math.inf if cell["value"] is None else cell["value"], workload)
+def _speeds(results: Results, label: str, workload: str) -> dict[str, float]:
+    """By pass. More is better."""
+    values = results.values(label, workload).items()
+    return {name: value if workload == "throughput" else 1 / value for name, value in values}
 
 
-def cost_per_step(results: Results) -> Table:
-    yield ["", *(f"{role}, µs" for role in _ROLES), "all, µs", "stored messages", "bytes kept"]
-    for row in ROWS:
-        if cost := (results.cell(row.label, "throughput") or {}).get("per_step"):
-            cpu = [*(cost["cpu_us"][role] for role in _ROLES), sum(cost["cpu_us"].values())]
-            yield [
-                row.label,
-                *(f"{us:,}" for us in cpu),
-                f"{cost['stored_messages']}",
-                f"{cost['kept_bytes']:,}",
-            ]
+def _leads(results: Results, label: str, peers: list[str], workload: str) -> list[tuple[float, str]]:
+    """For each pass that measured both: how many times as fast as the best of `peers`, and which that was."""
+    theirs, leads = {peer: _speeds(results, peer, workload) for peer in peers}, []
+    for name, ours in _speeds(results, label, workload).items():
+        best, peer = max((speeds.get(name, 0), peer) for peer, speeds in theirs.items())
+        if best:
+            leads.append((ours / best, peer))
+    return leads
 
 
-def latency(results: Results) -> Table:
-    yield ["", "offered, steps/s", "runs", "p50, ms", "p99, ms"]
-    for row in ROWS:
-        if cell := results.cell(row.label, "latency"):
-            counts = (f"{cell[key]:,}" for key in ("offered_steps_per_s", "count"))
-            yield [row.label, *counts, number(cell["p50_ms"]), number(cell["p99_ms"])]
+def against_peers(results: Results) -> Table:
+    yield ["", "best durable peer", "writes", "reads", *(f"writes, against {peer}" for peer in _ALSO_AGAINST)]
+    pairs = [(WRITES, DURABLE_PEERS), (READS, DURABLE_PEERS), *((WRITES, [peer]) for peer in _ALSO_AGAINST)]
+    for workload, (title, _) in WORKLOADS.items():
+        columns = [_leads(results, label, peers, workload) for label, peers in pairs]
+        if best := sorted({peer for _, peer in columns[0] + columns[1]}):
+            yield [title, " or ".join(best), *(_spread([lead for lead, _ in each]) for each in columns)]
 
 
-def world(results: Results) -> Table:
-    yield ["", "p50 alone, ms", "p99 alone, ms", "calls/s, 64 at once"]
-    for row in ROWS:
-        if cell := results.cell(row.label, "world"):
-            for call in ("get", "put"):
-                name = f"`{call}`, fsync" if row.fsync else f"`{call}`"
-                yield [name, *(number(cell[call][key]) for key in ("p50_ms", "p99_ms", "per_s"))]
-
-
-def _pair(first: float, second: float) -> str:
-    return f"{number(first)} → {number(second)}"
-
-
-def _growth_row(name: str, small: Result, large: Result) -> list[str]:
-    over = [what for what, ratio in t.growth_ratios(small, large).items() if ratio >= t.MAX_GROWTH]
-    return [
-        name,
-        f"{small['size']:,} → {large['size']:,}",
-        _pair(small["ms_per_step"], large["ms_per_step"]) if "ms_per_step" in small else "",
-        _pair(small["kept_bytes"], large["kept_bytes"]),
-        "; ".join(f"{role} {mb:g} → {large['added_mb'][role]:g}" for role, mb in small["added_mb"].items()),
-        verdict(not over) + (f": {', '.join(over)}" if over else ""),
-    ]
-
-
-def growth(results: Results) -> Table:
-    yield ["", "size", "ms/step", "bytes kept for each", "memory added, MB", "linear"]
-    for label, suffix in (("planbus", ""), (STORED, ", full store")):
-        if not (cell := results.cell(label, "growth")):
-            continue
-        if "fill" in cell:
-            yield _growth_row("finished runs in the store", *cell["fill"])
-        for shape, name in _SHAPES.items():
-            if shape in cell["shapes"]:
-                yield _growth_row(name + suffix, *cell["shapes"][shape])
-            else:
-                yield [name + suffix, "", "", "", "", f"{verdict(False)}: {cell['stopped']}"]
-
-
-def full_store(results: Results) -> Table:
-    yield ["ms/step", "empty", "full", "ratio", f"under {t.MAX_GROWTH}"]
-    empty, full = results.cell("planbus", "growth"), results.cell(STORED, "growth")
-    if not (empty and full):
-        return
-    pairs = {"many runs": [1e3 / cell["throughput"]["value"] for cell in (empty, full)]}
-    for shape, name in _SHAPES.items():
-        for before, after in zip(empty["shapes"].get(shape, ()), full["shapes"].get(shape, ()), strict=False):
-            pairs[f"{name}, {before['size']:,} steps"] = [before["ms_per_step"], after["ms_per_step"]]
-    for name, (before, after) in pairs.items():
+def chat(results: Results) -> Table:
+    yield ["turns/s", "added to a turn, ms", "added to its first word, ms", "CPU for a turn, ms"]
+    for cell in results.taken("planbus", "chat"):
+        added = (cell["turn_added"], cell["first_word_added"])
+        cpu = ", ".join(f"{role} {ms:.1f}" for role, ms in cell["cpu_ms"].items())
         yield [
-            name,
-            number(before),
-            number(after),
-            number(after / before),
-            verdict(after / before < t.MAX_GROWTH),
+            f"{cell['offered_turns_per_s']:.0f}",
+            *(f"p50 {number(each['p50_ms'])}, p99 {number(each['p99_ms'])}" for each in added),
+            f"{sum(cell['cpu_ms'].values()):.1f}: {cpu}",
         ]
 
 
+def cost_per_step(results: Results) -> Table:
+    yield ["", *(f"{role}, µs" for role in _ROLES), "stored messages", "bytes kept"]
+    for label in _LABELS:
+        if costs := [each["per_step"] for each in results.taken(label, "throughput") if "per_step" in each]:
+            cpu = (median(cost["cpu_us"][role] for cost in costs) for role in _ROLES)
+            stored = (median(cost[key] for cost in costs) for key in ("stored_messages", "kept_bytes"))
+            yield [label, *(f"{us:,.0f}" for us in cpu), *map(number, stored)]
+
+
+def namespace(results: Results) -> Table:
+    yield [
+        "",
+        "appends/s",
+        "the servers' CPU, µs/append",
+        "the generator, share of a core",
+        "the log allows, steps/s",
+        "the routers allow, steps/s",
+    ]
+    for label in _LABELS:
+        for cell in results.taken(label, "namespace"):
+            log, routers = (
+                cell["value"] / cell["appends_per_step"],
+                cell["partitions"] * 1e6 / cell["router_us"],
+            )
+            load = _spread(cell["samples"]), f"{cell['server_us']:,}", f"{cell['generator_share']:.0%}"
+            yield [label, *load, *(number(round(limit, -2)) for limit in (log, routers))]
+
+
 def footprint(results: Results) -> Table:
-    yield ["", "measured", "must be under"]
-    lines: list[tuple[str, float, float | None]] = []
-    if idle := results.cell("planbus", "idle"):
+    yield ["", "measured"]
+    for idle in results.taken("planbus", "idle"):
         for role, percent in idle["cpu_percent"].items():
-            ours = role != "nats-server"
-            lines.append((f"idle {role}, % of a core", percent, t.IDLE_CPU_PERCENT if ours else None))
-            lines.append((f"idle {role}, MB", idle["memory_mb"][role], t.IDLE_MB if ours else None))
-    if startup := results.cell("planbus", "startup"):
-        lines.append(("`planbus --help`, s", startup["help"]["value"], t.HELP_S))
-        lines.append(("a run of one step from cold, s", startup["cold_run"]["value"], t.COLD_RUN_S))
-    for name, value, bar in lines:
-        yield [name, number(value), f"{bar:g}: {verdict(value < bar)}" if bar else ""]
+            yield [f"an idle {role}", f"{percent:.1f}% of a core, {idle['memory_mb'][role]:.0f} MB"]
+    for startup in results.taken("planbus", "startup"):
+        yield ["`planbus --help`", f"{number(startup['help']['value'])} s"]
+        yield ["a run of one step from cold", f"{number(startup['cold_run']['value'])} s"]
 
 
 def failures(results: Results) -> Table:
     yield ["", "workload", "error"]
     for label, cells in results.cells.items():
-        yield from ([label, workload, cell["error"]] for workload, cell in cells.items() if "error" in cell)
+        for workload, taken in cells.items():
+            yield from ([label, workload, each["error"]] for each in taken if "error" in each)
 
 
 def passes(results: Results) -> Table:
-    yield ["pass", "commit", "machine", "load at start", "took, s", "versions"]
+    yield ["passes began", "commit", "machine", "versions"]
+    alike: dict[tuple[str, ...], list[str]] = {}
     for name, facts in results.used_passes().items():
-        plain = (str(facts[key]) for key in ("commit", "machine", "load", "seconds"))
-        yield [name, *plain, "; ".join(facts["versions"])]
+        alike.setdefault((facts["commit"], facts["machine"], "; ".join(facts["versions"])), []).append(name)
+    for shared, names in alike.items():
+        yield [", ".join(names), *shared]
