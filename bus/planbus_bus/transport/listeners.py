@@ -1,6 +1,7 @@
 """Many listeners on few subscriptions, since a server may allow a connection only a few dozen."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +12,7 @@ from planbus_bus.transport.tasks import Tasks
 
 # Beyond this many, further subjects share a wildcard, at the price of receiving unwanted messages.
 _MAX_LITERAL = 3
+_MAX_SEEN = 1024
 
 
 @dataclass
@@ -21,6 +23,9 @@ class _Shared:
     #: Whether it is a wildcard in place of its listeners' own subjects.
     widened: bool
     listeners: dict[str, list["Listener"]] = field(default_factory=dict)
+    #: The subjects of a wildcard's messages since that time, by the monotonic clock.
+    seen: set[str] = field(default_factory=set)
+    since: float = field(default_factory=time.monotonic)
 
 
 @dataclass(eq=False)
@@ -30,6 +35,12 @@ class Listener:
     _subject: str
     _handler: Handler
     _tasks: Tasks = field(default_factory=Tasks)
+
+    def silent_since(self, since: float) -> bool:
+        """Whether the subject is known to have had no message since then, even before this listener began."""
+        shared, connection = self._shared, self._owner._connection
+        is_whole = connection.up and max(shared.since, connection.reconnected_at or 0) < since
+        return shared.widened and is_whole and self._subject not in shared.seen
 
     async def close(self) -> None:
         await self._owner._remove(self)
@@ -60,6 +71,10 @@ class Listeners:
     async def _dispatch(self, key: tuple[str, bool], message: Msg) -> None:
         if (shared := self._shared.get(key)) is None:
             return
+        if shared.widened:
+            if len(shared.seen) >= _MAX_SEEN:
+                shared.seen, shared.since = set(), time.monotonic()
+            shared.seen.add(message.subject)
         for listener in list(shared.listeners.get(message.subject if shared.widened else key[0], ())):
             if shared.widened:
                 # A handler that fetches a blob must not hold up other runs' listeners.

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import msgspec
@@ -99,12 +99,17 @@ class RunClient:
         self.id = checked("run id", run_id)
         #: Known once the run has been submitted or read through this object.
         self.trace_id = trace_id
-        # `read` has its own history, so that polling many runs never replays one. Responses use the shared
-        # cache, since a caller often makes a new client for each question.
-        self._history = History(bus.log, run_id)
+        #: By the monotonic clock, a time at which the run had not yet been submitted.
+        self.new_at: float | None = None
+        # Responses use the shared cache, since a caller often makes a new client for each question.
         self._histories = histories or Histories(bus.log)
         self._lock = asyncio.Lock()
         self._world_revision = 0
+
+    @cached_property
+    def _history(self) -> History:
+        """`read` has its own history, so that polling many runs never replays one."""
+        return History(self.bus.log, self.id)
 
     @property
     def last_read(self) -> Run:
@@ -182,17 +187,21 @@ class RunClient:
         # The notification is missed only in an outage, so polls can be rare: thousands may be waiting.
         pause = _POLL_SECONDS
         subscription = await self.bus.notifications.on_outcome(self.id, on_ended)
+        # A run that cannot have ended unnoticed needs no first poll.
+        polls = self.new_at is None or not subscription.silent_since(self.new_at)
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:
                 while not ended.done():
-                    with self.ignoring_outages():
-                        seq, status = await self.bus.log.head(self.id)
-                        has_ended = seq and (status is None or status.ended)
-                        if has_ended and not ended.done() and (run := await self.read()).end:
-                            return outcome_of(run)
-                        if not seq and pause > _POLL_SECONDS and not ended.done():
-                            await self._raise_if_purged()
+                    if polls:
+                        with self.ignoring_outages():
+                            seq, status = await self.bus.log.head(self.id)
+                            has_ended = seq and (status is None or status.ended)
+                            if has_ended and not ended.done() and (run := await self.read()).end:
+                                return outcome_of(run)
+                            if not seq and pause > _POLL_SECONDS and not ended.done():
+                                await self._raise_if_purged()
+                    polls = True
                     reconnected: asyncio.Future[Any] = self.bus.next_reconnect()
                     await asyncio.wait(
                         [ended, reconnected], timeout=pause, return_when=asyncio.FIRST_COMPLETED
