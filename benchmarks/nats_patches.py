@@ -21,6 +21,10 @@ from planbus_bus.transport.nats_patches import PatchedClient, inline_handler
 PASSES, MESSAGES, BURST = 9, 10_000, 10
 DATA = b"x" * 300
 ONE_HEADER = b"NATS/1.0\r\nNats-Msg-Id: 0123456789abcdef\r\n\r\n"
+DIRECT_GET = (
+    b"NATS/1.0\r\nNats-Stream: LOG\r\nNats-Subject: log.a\r\nNats-Sequence: 17\r\n"
+    b"Nats-Time-Stamp: 2026-01-02T03:04:05.678Z\r\nNats-Num-Pending: 3\r\nNats-Last-Sequence: 16\r\n\r\n"
+)
 END_OF_PULL = (
     b"NATS/1.0 408 Request Timeout\r\nNats-Pending-Messages: 8\r\nNats-Pending-Bytes: 327680\r\n\r\n"
 )
@@ -69,6 +73,7 @@ CASES: dict[str, Case] = {
     "publish_nowait, no headers": publishing(None),
     "publish_nowait, two headers": publishing({"Nats-Msg-Id": "0123456789abcdef", "Planbus-Quick": "1"}),
     "parse one header": parsing(ONE_HEADER),
+    "parse the headers of a direct get": parsing(DIRECT_GET),
     "parse the end of a pull": parsing(END_OF_PULL),
     "inline_handler": receiving_replies,
 }
@@ -76,7 +81,7 @@ CASES: dict[str, Case] = {
 
 async def main(url: str, token: str) -> None:
     await (client := PatchedClient()).connect(url, token=token, skip_subject_validation=True)
-    print(f"{'microseconds per message':30} {'without':>8} {'with':>8}  passes won")
+    print(f"{'microseconds per message':34} {'without':>8} {'with':>8}  passes won")
     for name, case in CASES.items():
         micros: dict[bool, list[float]] = {False: [], True: []}
         for fast in [False, True] * PASSES:
@@ -85,7 +90,7 @@ async def main(url: str, token: str) -> None:
             micros[fast].append((time.process_time() - began) * 1e6 / MESSAGES)
         won = sum(with_it < without for without, with_it in zip(*micros.values(), strict=True))
         medians = " ".join(f"{statistics.median(each):8.2f}" for each in micros.values())
-        print(f"{name:30} {medians}  {won} of {PASSES}")
+        print(f"{name:34} {medians}  {won} of {PASSES}")
     await client.close()
 
 

@@ -87,6 +87,8 @@ class Subjects:
 
     def of(self, area: str, *parts: str) -> str:
         """A literal subject. `area` is used as it is, and `parts` may be any text."""
+        if len(parts) == 1:
+            return f"{self.root}.{area}.{token(parts[0])}"
         return ".".join((self.root, area, *map(token, parts)))
 
     def queue(self, name: str) -> str:

@@ -17,12 +17,13 @@ from support.services import eventually
 # If the plain client passes such a test, nats-py has fixed the fault, and our override can go.
 STILL_FAULTY = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a fault of nats-py")
 NAMES = ["Nats-Msg-Id", "a", "", " a", "a b", "a:", "a: b\r\nc", "é", "a\n"]
-VALUES = ["1", "a:b", "", " a", "a ", "a b", "a\r\nB: c", "a\n", "a\rb", "é", "\x7f", "\x00"]
+VALUES = ["1", "a:b", "a:", "", " a", "a ", "a b", "a\r\nB: c", "a\n", "a\rb", "é", "\x7f", "\x00"]
 HEADERS = [
     None,
     {},
     *({name: value} for name, value in itertools.product(NAMES, VALUES)),
     *({"First": "1", "Second": value} for value in VALUES),
+    *({"First": value, "Second": "2"} for value in VALUES),
 ]
 
 

@@ -62,7 +62,11 @@ class Clock:
     @property
     def paused(self) -> bool:
         """One node that agrees is enough, so that a single node with a wrong clock pauses no service."""
-        return min(map(abs, self._skews()), default=0) > _PAUSE_SKEW
+        ours = _offset()
+        for each in self._readings.values():
+            if abs(ours - each.theirs) <= _PAUSE_SKEW:
+                return False
+        return bool(self._readings)
 
 
 def _offset() -> float:

@@ -16,9 +16,9 @@ from nats.protocol import parser
 F = TypeVar("F")
 
 # A header that nats-py would neither refuse nor alter.
-_PLAIN = r"([A-Za-z-]+): ([!-~]+)\r\n"
-_ALL_PLAIN = re.compile(f"(?:{_PLAIN})+").fullmatch
-_ONE_PLAIN = re.compile(rf"NATS/1\.0\r\n{_PLAIN}\r\n".encode()).fullmatch
+_PLAIN = r"[A-Za-z-]++: [!-~]++\r\n"
+_ALL_PLAIN = re.compile(f"(?:{_PLAIN})++").fullmatch
+_PLAIN_BLOCK = re.compile(rf"NATS/1\.0\r\n(?:{_PLAIN})++\r\n".encode()).fullmatch
 _END_OF_PULL = re.compile(
     rb"NATS/1\.0 (40[89]) (\w[\w ]*\w)\r\nNats-Pending-Messages: (\d+)\r\nNats-Pending-Bytes: (\d+)\r\n\r\n"
 ).fullmatch
@@ -97,10 +97,13 @@ class PatchedClient(Client):
         return True
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
-        # Fast paths for the two commonest blocks: a single header, and the status that ends a pull.
-        if plain := _ONE_PLAIN(headers or b""):
-            return {plain[1].decode(): plain[2].decode()}
-        if end := _END_OF_PULL(headers or b""):
+        # Fast paths for the two commonest blocks: plain headers, and the status that ends a pull.
+        if not headers:
+            return None
+        if _PLAIN_BLOCK(headers):
+            words = iter(headers[10:-4].decode().replace("\r\n", ": ").split(": "))
+            return dict(zip(words, words, strict=False))
+        if end := _END_OF_PULL(headers):
             return dict(zip(_END_NAMES, map(bytes.decode, end.groups()), strict=True))
         try:
             return await super()._process_headers(headers)

@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
+import msgspec
 from nats.aio.msg import Msg
 
 from planbus_bus.transport.deadlines import Deadlines
@@ -25,7 +25,7 @@ class TimedOut(NoReply):
     pass
 
 
-class _Request(NamedTuple):
+class _Request(msgspec.Struct, gc=False):
     future: asyncio.Future[Msg]
     subject: str
     number: int

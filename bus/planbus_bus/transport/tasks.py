@@ -36,7 +36,8 @@ class Tasks:
     async def cancel(self) -> None:
         for task in self._running:
             task.cancel()
-        await self.wait(1)
+        if self._running:
+            await self.wait(1)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

@@ -251,11 +251,12 @@ def _plain(value: Any, to_json: Callable[[Any], Any]) -> Any:
             for (name, default), member in given
             if type(member) is not type(default) or member != default
         }
-    if isinstance(value, Mapping):
-        return {
-            _plain(key, to_json) if isinstance(key, str) else key: _plain(member, to_json)
-            for key, member in value.items()
-        }
+    if kind is dict or isinstance(value, Mapping):
+        data = {}
+        for key, member in value.items():
+            name = _plain(key, to_json) if type(key) is not str and isinstance(key, str) else key
+            data[name] = member if type(member) in _PLAIN else _plain(member, to_json)
+        return data
     if isinstance(value, list | tuple | range):
         return [_plain(member, to_json) for member in value]
     if isinstance(value, Enum):

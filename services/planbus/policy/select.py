@@ -26,6 +26,9 @@ class Choice(NamedTuple):
     policy: PolicyData
 
 
+_DEFAULT = Choice("default", {})
+
+
 def _namespace(stored: Stored, run: Submit) -> PolicyVersion | None:
     found = stored.get(None)
     return found if found and (found.version or found.lasts) else None
@@ -91,7 +94,9 @@ def _candidates(stored: Stored, run: Submit, *, lapsed: bool = False) -> Iterato
 
 
 def select(stored: Stored, run: Submit) -> Choice:
-    return next((Choice(row.name, policy) for row, policy in _candidates(stored, run)), Choice("default", {}))
+    if not stored and run.policy is None:
+        return _DEFAULT
+    return next((Choice(row.name, policy) for row, policy in _candidates(stored, run)), _DEFAULT)
 
 
 def retention_order(stored: Stored, run: Submit) -> list[PolicyData]:
