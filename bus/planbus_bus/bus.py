@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus_bus.access.login import Login
@@ -11,7 +11,8 @@ from planbus_bus.encoding.blobs import Blobs
 from planbus_bus.encoding.codec import Codec
 from planbus_bus.messaging.agents import Agents
 from planbus_bus.messaging.claim_probe import ClaimProbe
-from planbus_bus.messaging.direct_calls import DirectCaller, DirectReceiver
+from planbus_bus.messaging.direct_calls import DirectCaller
+from planbus_bus.messaging.direct_receiver import DirectReceiver
 from planbus_bus.messaging.durables import Durables
 from planbus_bus.messaging.notifications import Notifications
 from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_responder
@@ -95,6 +96,7 @@ class Bus:
         self.agents = Agents(context)
         self.durables = Durables(context)
         self.claim_probe = ClaimProbe(context)
+        self.direct = DirectCaller(context)
         self.receive = self.timers.decode_or_defer
 
     @property
@@ -150,11 +152,8 @@ class Bus:
         await self.indexes.upgrade_entries()
         await streams.review_replicas(self.js, self.subjects)
 
-    def direct_caller(self) -> DirectCaller:
-        return DirectCaller(self._context)
-
-    def direct_receiver(self, pools: Iterable[str]) -> DirectReceiver:
-        return DirectReceiver(self._context, pools)
+    def direct_receiver(self, executor: str) -> DirectReceiver:
+        return DirectReceiver(self._context, self.inbox, executor)
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
         return Heartbeat(self._context, presence)

@@ -29,7 +29,9 @@ from planbus_schemas.tools import PrivateApp
 
 FORMAT = 1
 
-Why = Literal["reconsidering", "revised", "stopping", "unserved", "overdue", "unknown_outcome", "assumption"]
+Why = Literal[
+    "reconsidering", "revised", "stopping", "unserved", "overdue", "unknown_outcome", "assumption", "declined"
+]
 
 
 class _Event(Struct, tag_field="event", kw_only=True, omit_defaults=True):
@@ -333,6 +335,14 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     # Of a side effect that is not idempotent: an equal call shares one of these.
     fingerprints: tuple[str, ...] = ()
     allowance: Allowance | None = None
+    # Of a direct call: the one process that may start it. It is never queued.
+    executor: str | None = None
+
+
+class Probing(_Event, tag="probing", kw_only=True):
+    """The executors of these direct calls are asked whether they still have them."""
+
+    calls: list[str]
 
 
 class Withdrawing(_Event, tag="withdrawing", kw_only=True):
@@ -555,6 +565,7 @@ Event = (
     | Unwatched
     | StepExpanded
     | Dispatched
+    | Probing
     | Withdrawing
     | Withdrawn
     | FoundStarted

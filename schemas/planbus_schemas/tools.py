@@ -73,6 +73,9 @@ class Presence(Struct, kw_only=True, omit_defaults=True):
     definitions: list[str] = []
     # How many requests of each pool it works on at once. 0 if it does not say.
     slots: int = 0
+    # The name under which an executor takes direct calls. While it is `draining`, it takes no new ones.
+    direct: str = ""
+    draining: bool = False
 
 
 class PrivateApp(Struct, frozen=True, kw_only=True, omit_defaults=True):

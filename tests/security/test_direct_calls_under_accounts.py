@@ -29,7 +29,7 @@ def place(tmp_path):
 async def test_only_a_pools_own_executors_get_its_direct_calls_and_answer_them(place):
     app = planbus.App()
 
-    @app.tool(effect="read")
+    @app.tool(effect="write")
     async def add(n: int) -> int:
         return n + 1
 

@@ -25,10 +25,12 @@ def moment_of(role, subject, data):
         return "tick" if b'"kind":"tick"' in data else _KINDS.get(words[3], "submit")
     if words[2] == "claim":
         return _KINDS.get(words[3]) or ("withdraw" if role == "router" else "claim")
+    if words[2] in ("offer", "taken") and data.startswith(b"{") and b'"payload"' not in data:
+        return "probe"
     if words[2] == "log" and b'"unwatched"' in data:
         return "unwatch"
     if words[2] == "log" and b'"stored_at":1' not in data:
-        # The record of what offers brought.
+        # The record of what direct calls brought.
         return "follow-up"
     return words[2] if words[2] in ("offer", "taken") else _AREAS.get(words[2])
 

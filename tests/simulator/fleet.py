@@ -17,6 +17,7 @@ from simulator.triggers import with_triggers
 URL = "nats://model.invalid"
 NAMESPACE = "sim"
 MAX_SKEW = 0.5
+_LIMITS = ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
 
 
 class Fleet:
@@ -28,9 +29,7 @@ class Fleet:
                 {"tool": "pay", "args": too_much, "review": "deny"},
                 {"tool": "pay", "principal": {"team": BARRED}, "review": "deny"},
                 *theme.rules,
-                *chance.choice(
-                    ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
-                ),
+                *(chance.choice(_LIMITS) if theme.limited else ()),
             ],
             "retries": {"attempts": MAX_ATTEMPTS},
             "limits": {"replans": MAX_REPLANS},

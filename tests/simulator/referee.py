@@ -132,6 +132,8 @@ class Referee:
         require, what = self.require, f"{call.step} of {book.run_id}"
         require(call.call not in book.calls, 4, f"the call {call.call} is in the log twice")
         require(call.step not in book.succeeded, 7, f"{what} had succeeded, and is dispatched again")
+        if call.executor:
+            self._claimed_at[call.call] = self.kernel.now
         if call.settle:
             return
         require(call.effect == "read" or not book.reconsidering, 7, f"{what} is dispatched during planning")

@@ -27,7 +27,8 @@ MAX_REPLANS = 3
 _FLAWS = ("retry", "retry", "retry always", "error", "error", "crash", "overrun", "ask", "replan")
 _DOUBTS = ("crash always", "crash, then error", "retry, then crash", "overrun")
 _LIMITS = ({"usd": 0.15}, {"usd": 0.3}, {"usd": 0.8}, {"calls": 14}, {"calls": 24}, {"steps": 9})
-_TOOLS = {"observe": "look", "looks": "look", "items": "append", "delay": "append", "guarded": "send"}
+_QUICK = {"looks": "look", "appends": "append", "puts": "put"}
+_TOOLS = {"observe": "look", "items": "append", "delay": "append", "guarded": "send", **_QUICK}
 
 
 @dataclass
@@ -84,8 +85,10 @@ def script_of(name):
 def _step(chance, theme, run, name, kind):
     if kind == "child":
         return Step(name, app=APP, goal=f"{run}-{name}", optional=chance.random() < 0.2)
-    tag = f"{run}/{name}" + "[${item}]" * (kind in ("items", "looks"))
-    flaw = chance.choice(_DOUBTS if kind == "put" else _FLAWS) if chance.random() < theme.flaws else ""
+    tag = f"{run}/{name}" + "[${item}]" * (kind in ("items", *_QUICK))
+    flaw = (
+        chance.choice(_DOUBTS if kind in ("put", "puts") else _FLAWS) if chance.random() < theme.flaws else ""
+    )
     args = {"tag": tag, "take": 0, "seconds": chance.choice(theme.seconds), "flaw": flaw}
     step = Step(name, f"{APP}:{_TOOLS.get(kind, kind)}", args, optional=chance.random() < 0.1)
     if kind == "pay":
@@ -94,11 +97,11 @@ def _step(chance, theme, run, name, kind):
         step.observe = True
     elif kind == "items":
         step.for_each, step.concurrency = [0, 1, 2], chance.choice((None, 1, 2))
-    elif kind == "looks":
-        # Enough in a row for routers to begin making offers.
+    elif kind in _QUICK:
+        # Enough in a row for routers to begin making direct calls.
         items = 2 if args["seconds"] or flaw else 12
         step.for_each, step.concurrency = list(range(items)), chance.choice((None, 1, 1, 3))
-        # So that a timer may be set between two offers.
+        # So that a timer may be set between two direct calls.
         step.delay = chance.choice((0, 0, 6))
     elif kind == "delay":
         step.delay = chance.choice((0.3, 2, 6))

@@ -234,7 +234,7 @@ class Simulation(logging.Handler):
             [
                 *(f"fault {fault}" for fault in self.faults.dealt),
                 *(f"event {event.__struct_config__.tag}" for event in events),
-                *(f"record from {'the inbox' if record.stored_at else 'offers'}" for record in records),
+                *(f"record from {'the inbox' if record.stored_at else 'direct calls'}" for record in records),
                 *(f"tool {start.tool}" for start in self.ledger.starts),
                 *(f"run {book.end.status}" for book in self.referee.books.values() if book.end),
                 *(f"refusal {code}" for code in self.server.refusals.elements()),

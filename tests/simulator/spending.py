@@ -20,6 +20,7 @@ class Spending:
         self.counts, self.limits = defaultdict(Counter), {}
         #: By call, the highest cost in any of its results.
         self.reported = Counter()
+        self.direct = set()
         self._attempts = Counter()
 
     def require(self, holds, text):
@@ -47,6 +48,10 @@ class Spending:
         self.require(PRICE * len(calls) <= self.shared + _SLACK, f"{len(calls)} calls pass the shared budget")
 
     def all_at_rest(self):
+        for start in self.referee.ledger.starts:
+            # A direct result is not seen in the inbox, and its cost is lost only with its executor.
+            if start.end and start.process.alive and start.effect != "read" and start.call in self.direct:
+                self.reported[start.call] = PRICE
         if self.shared:
             entries, books = self._entries.values(), self.referee.books.values()
             stored = sum(
@@ -64,6 +69,9 @@ class Spending:
                 counts["calls"] += 1
             case e.Dispatched(settle=False):
                 self._count(book, event.step, 1)
+                self.direct.update([event.call] if event.executor else ())
+            case e.Spent() if event.request in book.calls and book.calls[event.request].executor:
+                self.reported[event.request] = PRICE
             case e.Withdrawn():
                 self._count(book, book.calls[event.call].step, -1)
             case e.RunEnded() if event.error and event.error.code == "budget_exceeded":

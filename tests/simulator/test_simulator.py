@@ -35,8 +35,8 @@ def test_the_invariants_hold_in_every_theme_and_a_seed_has_one_history_in_any_pr
     for word in (
         *("kill before", "kill after", "freeze", "stall", "lose", "delay", "10071", "outcome_unknown"),
         *("withdrawing", "child_heard", "facts_seen", "step_delayed", "plan_rejected", "question_closed"),
-        *("run_deleted", "book", "note", "send", "succeeded", "failed", "cancelled", "from offers"),
-        *("spent", "put", "message_received", "wait_checked", "unwatched"),
+        *("run_deleted", "book", "note", "send", "succeeded", "failed", "cancelled", "from direct calls"),
+        *("spent", "put", "message_received", "wait_checked", "unwatched", "probing"),
     ):
         assert re.search(rf"[:,] {word} \d", batch), word
     again = simulator("run", "9", PYTHONHASHSEED="2")

@@ -13,7 +13,7 @@ ALL = (*EFFECTS, "look", "look", "observe", "items", "delay", "guarded", "migrat
 MOMENTS = (
     *("append", "dispatch", "timer", "tick", "tell", "withdraw", "watch", "ack", "read", "pull"),
     *("claim", "tool", "once", "world", "result", "intent", "submit", "intake", "delivery", "broadcast"),
-    *("offer", "taken", "follow-up"),
+    *("offer", "taken", "follow-up", "probe"),
 )
 
 
@@ -44,6 +44,8 @@ class Theme:
     threads: int = 0
     #: Whether the planners declare triggers, and the person fires them.
     triggers: bool = False
+    #: Whether `append` may get a `concurrency` or a `rate`, which keeps its calls in the queue.
+    limited: bool = True
     #: For each tool of an executor. With one, calls queue.
     slots: tuple = (1, 2, 8)
     #: How long tools take.
@@ -179,15 +181,41 @@ THEMES = (
     Theme(
         "reads are quick",
         ("looks", "looks", "looks", "looks", "look", "delay"),
-        {"offer": 0.02, "taken": 0.02, "follow-up": 0.06, "claim": 0.03, "vouch": 0.7},
+        {"offer": 0.02, "taken": 0.02, "follow-up": 0.06},
         (*KILLS, *KILLS, *PAUSES, *LOSSES, "drain"),
-        {"vouch": KILLS, "follow-up": (*KILLS, "kill after", *PAUSES, "lose the reply")},
+        {"follow-up": (*KILLS, "kill after", *PAUSES, "lose the reply")},
         flaws=0.05,
         # Or the watchdog would end a hang before it is seen.
         policy={"unavailable_after": 300},
         runs=6,
         slots=(2, 8, 8),
         seconds=(*[0] * 10, 0.1, 4.5),
+    ),
+    Theme(
+        "writes are quick",
+        ("appends", "appends", "appends", "appends", "appends", "puts", "append"),
+        {"offer": 0.02, "taken": 0.03, "follow-up": 0.05, "probe": 0.2, "tool": 0.01, "broadcast": 0.005},
+        (*KILLS, *KILLS, *PAUSES, *LOSSES, *OUTAGES, "drain"),
+        flaws=0.1,
+        budgets=0.15,
+        policy={"unavailable_after": 300},
+        runs=6,
+        limited=False,
+        slots=(2, 8, 8),
+        seconds=(*[0] * 8, 0.1, 4.5),
+    ),
+    Theme(
+        "quick writes are withdrawn",
+        ("appends", "appends", "appends", "observe", "observe"),
+        {"offer": 0.1, "follow-up": 0.02, "probe": 0.1},
+        ("delay", "delay", "delay", "delay", *PAUSES, "lose"),
+        flaws=0.05,
+        cancels=0.7,
+        runs=8,
+        limited=False,
+        slots=(2, 8, 8),
+        seconds=(*[0] * 8, 0.01, 0.01, 0.1),
+        pauses=(0.1, 0.2, 0.2, 0.6, 1.5),
     ),
     Theme(
         "budgets are tight",

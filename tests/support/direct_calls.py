@@ -1,4 +1,4 @@
-"""Whether a read is offered rests on time limits, which a starved machine would overrun."""
+"""Whether a call is direct rests on time limits, which a starved machine would overrun."""
 
 import pytest
 
@@ -6,12 +6,13 @@ from support.services import plan, step
 
 _LIMITS = (
     "planbus.executor.fast_path._QUICK_SECONDS",
-    "planbus.executor.fast_path._CLAIM_AFTER_SECONDS",
+    "planbus.executor.pool._DIRECT_SECONDS",
     "planbus.executor.admission.FRESH_SECONDS",
     "planbus.executor.pool.FRESH_SECONDS",
     "planbus.executor.fast_path._SLOT_WAIT_SECONDS",
-    "planbus.router.service._FAST_PATH_SECONDS",
+    "planbus.router.fast_path._BATCH_SECONDS",
     "planbus_bus.messaging.direct_calls._SILENCE_SECONDS",
+    "planbus_bus.messaging.direct_receiver._HOLD_SECONDS",
 )
 #: The calls that are queued before a tool counts as quick.
 STREAK = 8

@@ -141,7 +141,7 @@ class Story:
             elif isinstance(command, Send):
                 self.consult = command
             elif isinstance(command, Withdraw):
-                self._withdrawing += [call for _, call in command.calls]
+                self._withdrawing += [sent.call.call for sent in command.calls]
         return decision.events
 
     def fork(self, *steps, answer=None, before=None, version=None, **submission):

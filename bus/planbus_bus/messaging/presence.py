@@ -91,6 +91,8 @@ class Roster(Component):
         self._seen: dict[str, tuple[float, Presence]] = {}
         self._served: dict[str, float] = {}
         self._refused: dict[str, float] = {}
+        # By the name under which an executor takes direct calls.
+        self._heard: dict[str, float] = {}
         self._subscription: Subscription | None = None
         self._listening_since = time.time()
         self.on_change: Callable[[], None] = lambda: None
@@ -122,10 +124,11 @@ class Roster(Component):
             reason = "its id is not the one that its subject names"
             return self._dead_letters.put_nowait(message.subject, message.data, reason)
         now = time.time()
-        if len(self._served) + len(self._refused) + len(self._seen) > _MAX_ENTRIES:
-            self._served, self._refused, self._seen = {}, {}, {}
+        if len(self._served) + len(self._refused) + len(self._seen) + len(self._heard) > _MAX_ENTRIES:
+            self._served, self._refused, self._seen, self._heard = {}, {}, {}, {}
             self._restart_listening()
         known = presence.id in self._seen
+        self._heard[presence.direct] = now
         self._served.update(dict.fromkeys(presence.serves, now))
         self._refused.update(dict.fromkeys(presence.refuses, 0.0 if presence.leaving else now))
         if presence.leaving:
@@ -147,6 +150,11 @@ class Roster(Component):
         if now - seen < _GONE_SECONDS or not self._connection.up:
             return now
         return max(seen, self._listening_since)
+
+    def silent_for(self, executor: str) -> float:
+        """Silence counts only while listening."""
+        heard_at = max(self._heard.get(executor, 0.0), self._listening_since)
+        return time.time() - heard_at if self._connection.up else 0.0
 
     def served_within(self, seconds: float) -> set[str]:
         since = time.time() - max(seconds, _GONE_SECONDS)

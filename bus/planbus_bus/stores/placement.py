@@ -131,11 +131,8 @@ class Placement(Component):
     def note_contention(self, queue: str, contended: bool) -> None:
         self.load(queue).contended_until = time.monotonic() + SILENCE_SECONDS if contended else -math.inf
 
-    def must_queue(self, request: Request) -> bool:
-        """Whether a direct call would pass a limit, a pause, or requests whose turn comes first."""
-        limited = request.quotas or request.concurrency is not None or request.rate is not None
-        load = self._loads.get(request.queue)
-        return bool(limited or request.paused or (load and load.contended))
+    def contended(self, queue: str) -> bool:
+        return (load := self._loads.get(queue)) is not None and load.contended
 
     async def store(self, requests: Sequence[Request], others: Sequence[Outgoing] = ()) -> None:
         """Stores the requests and the `others` in one batch, which is not atomic."""

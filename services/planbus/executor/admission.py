@@ -8,7 +8,6 @@ from typing import NamedTuple
 from planbus.executor.invocation import failed
 from planbus.policy.rates import wait_for_rate
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.direct_calls import SENT_DIRECTLY_HEADER
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
@@ -71,6 +70,10 @@ class Admission:
     def fresh(self, call: Call) -> bool:
         return call.sent_at > max(time.time() - FRESH_SECONDS, self.listening_since)
 
+    def may_start_directly(self, call: Call) -> bool:
+        is_late = not self.fresh(call) or time.time() > call.not_after
+        return not (is_late or self._bus.paused or call.id in self._withdrawn)
+
     async def claim(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Claim | None:
         deliveries, seq = delivery.num_delivered, delivery.seq
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
@@ -85,10 +88,7 @@ class Admission:
         withdrawn = call.id in self._withdrawn
         verdict = ClaimResult.CLAIMED
         if is_idempotent_read(call) and delivery.num_delivered == 1 and not withdrawn:
-            fresh = self.fresh(call) and SENT_DIRECTLY_HEADER not in delivery.headers
-            if not fresh and (found := await self._claims.find(pool, run_id, call.id)):
-                # A direct call's claim names no message. Only this copy can detect its holder's death.
-                found.seq = found.seq or delivery.seq
+            if not self.fresh(call) and (found := await self._claims.find(pool, run_id, call.id)):
                 return await self._resolve_conflict(found, delivery, call)
             verdict = ClaimResult.UNCLAIMED
         elif withdrawn and await self._claims.withdraw(pool, run_id, call.id):

@@ -1,27 +1,21 @@
-"""The executor's side of direct calls: quick idempotent reads that bypass the queue and the inbox.
-
-A direct call arrives as a `DirectDelivery`, and a pool serves it like any other delivery. All that differs
-is here. No guarantee depends on it, as the router queues any direct call that is refused or not answered.
-"""
+"""A pool's slots, which queued and direct calls share, and whether its tool counts as quick."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from planbus.executor.admission import Admission, is_idempotent_read
-from planbus_bus.messaging.direct_calls import DirectDelivery, DirectReceiver
+from planbus_bus.messaging.direct_calls import QUICK_HEADER
+from planbus_bus.messaging.direct_receiver import DirectDelivery, DirectReceiver
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.messages import Call, Envelope
-from planbus_schemas.tools import ToolSpec
 
 # A call that finds no slot for this long goes to the queue, where any executor may take it.
 _SLOT_WAIT_SECONDS = 0.1
-# After this many reads in a row that had not queued and took no longer than this, routers call directly.
-_STREAK, _QUICK_SECONDS = 8, 0.02
-# A router waits for all the direct calls of a record, so one that runs for longer becomes a queued call.
-_CLAIM_AFTER_SECONDS = 0.05
+# A call that had not queued and took no longer than this scores 1, and any other loses `_STREAK`. From that
+# score on, routers call directly. It can rise higher, so that one stall of the process does not end that.
+_QUICK_SECONDS, _STREAK, _MAX_SCORE = 0.02, 8, 32
+_QUICK = {QUICK_HEADER: "1"}
 
 
 class Slots:
@@ -77,61 +71,44 @@ class Slots:
 
 
 class FastPath:
-    """One pool's direct calls. A method that takes a delivery does nothing for a queued one."""
-
     def __init__(
-        self, receiver: DirectReceiver, name: str, queue: PullConsumer, slots: Slots, tasks: Tasks
+        self, receiver: DirectReceiver, pool: str, queue: PullConsumer, slots: Slots, tasks: Tasks
     ) -> None:
-        self._receiver, self._name, self._queue, self._tasks = receiver, name, queue, tasks
+        self._receiver, self._pool, self._queue, self._tasks = receiver, pool, queue, tasks
         self.slots = slots
-        self._open = False
-        self._streak = 0
+        self.is_open = False
+        self._score = 0
         # The direct calls that have turned out slow. The queue pulls one call fewer for each.
         self._slow: set[Delivery] = set()
 
-    def open(self, spec: ToolSpec) -> None:
-        self._open = is_idempotent_read(spec) and self._receiver.add(self._name, self.slots.take)
+    def open(self) -> None:
+        self.is_open = self._receiver.add(self._pool, self.slots.take)
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._receiver.remove(self._name)
+        if self.is_open:
+            self.is_open = False
+            self._receiver.remove(self._pool)
 
     def resize(self, size: int) -> None:
         self.slots.size = size
         self._queue.slots = max(0, size - len(self._slow))
 
     def record_duration(self, seconds: float) -> None:
-        self._streak = self._streak + 1 if seconds < _QUICK_SECONDS else 0
+        change = 1 if seconds < _QUICK_SECONDS else -_STREAK
+        self._score = min(max(self._score + change, 0), _MAX_SCORE)
 
     def headers(self) -> dict[str, str] | None:
         """The headers of a result, which tell routers whether to call this pool directly."""
-        return self._receiver.quick_headers if self._open and self._streak >= _STREAK else None
+        return _QUICK if self.is_open and self._score >= _STREAK else None
 
-    def declines(self, delivery: Delivery, call: Call, spec: ToolSpec, admission: Admission) -> bool:
-        return isinstance(delivery, DirectDelivery) and not (
-            self._open and is_idempotent_read(call) and is_idempotent_read(spec) and admission.fresh(call)
-        )
-
-    def claim_after(self, delivery: Delivery) -> float | None:
-        return _CLAIM_AFTER_SECONDS if isinstance(delivery, DirectDelivery) else None
-
-    async def hand_over(self, delivery: Delivery) -> None:
-        """Has the router queue a copy of a slow call, which must be claimed by now, and stop waiting."""
-        if isinstance(delivery, DirectDelivery):
-            self._slow.add(delivery)
-            self.resize(self.slots.size)
-            await delivery.request_queued_copy()
+    async def hand_over(self, delivery: DirectDelivery) -> None:
+        """Has the router stop waiting for a slow call."""
+        self._slow.add(delivery)
+        self.resize(self.slots.size)
+        await delivery.ack()
 
     def end(self, delivery: Delivery) -> None:
         if delivery in self._slow:
             self._slow.remove(delivery)
             self.resize(self.slots.size)
             self._tasks.spawn(self._queue.top_up())
-
-    async def answer(self, delivery: Delivery | None, reply: Envelope) -> bool:
-        """False if the reply has to be stored in the inbox instead."""
-        return isinstance(delivery, DirectDelivery) and await delivery.answer(reply, self.headers())
-
-    def has_answered(self, delivery: Delivery) -> bool:
-        return isinstance(delivery, DirectDelivery) and delivery.answered

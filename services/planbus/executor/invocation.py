@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import time
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -98,8 +99,16 @@ class Invocation:
         self.scope = scope
         scope.cancelled |= call.cancel
         self.function: Function = tool.settle if call.settle and tool.settle else tool.function
+        self._began: float | None = None
+        self._ended: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The tool's own time so far, without the wait for a thread or for the event loop."""
+        return 0.0 if self._began is None else (self._ended or time.monotonic()) - self._began
 
     def run(self) -> CallResult:
+        self._began = time.monotonic()
         if isinstance(arguments := self._bind(), Failed):
             return arguments
         try:
@@ -109,6 +118,7 @@ class Invocation:
         return self.with_cost(self._returned(value))
 
     async def run_async(self) -> CallResult:
+        self._began = time.monotonic()
         if isinstance(arguments := self._bind(), Failed):
             return arguments
         try:
@@ -120,6 +130,7 @@ class Invocation:
 
     def with_cost(self, result: CallResult) -> CallResult:
         """Adds what has been spent since the last report, so that nothing is counted twice."""
+        self._ended = time.monotonic()
         usd, tokens = self.scope.take_spent()
         if usd or tokens:
             result.cost = Cost(usd, tokens)

@@ -23,7 +23,7 @@ from planbus.policy.grant import Grant, grants_on
 from planbus.policy.key_acl import KeyAcl
 from planbus.telemetry.spans import REQUEST_SPAN, tool_span
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.direct_calls import DirectReceiver
+from planbus_bus.messaging.direct_receiver import DirectDelivery, DirectReceiver
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.deadlines import Deadlines
 from planbus_bus.transport.tasks import Tasks
@@ -36,6 +36,8 @@ log = logging.getLogger("planbus.executor")
 
 # How long a call that is asked to stop gets to do so, and to report whether it took effect.
 _STOPPING_SECONDS = 0.25
+# A router waits for all the direct calls of a record, so one that runs for longer reports through the inbox.
+_DIRECT_SECONDS = 0.05
 _SPARE_THREADS = 32
 
 
@@ -66,19 +68,23 @@ class Pool:
         self._size = slots
         self._abandoned = 0
         self._admission = context.admission
+        self._receiver = receiver
         self.tasks = Tasks()
         name, shared_slots = context.registrar.queue(tool.spec.pool), Slots(slots, self.tasks, self._serve)
         self.queue = context.bus.calls.queue(name, slots, shared_slots.take)
-        self._fast_path = FastPath(receiver, name, self.queue, shared_slots, self.tasks)
+        self._fast_path = FastPath(receiver, tool.spec.pool, self.queue, shared_slots, self.tasks)
         self._deadlines = Deadlines(_wake)
 
     async def start(self) -> None:
         await self.queue.start()
-        self._fast_path.open(self.tool.spec)
+        self._fast_path.open()
+
+    def refuse_direct_calls(self) -> None:
+        self._fast_path.close()
 
     async def pause(self) -> None:
         """Take no more calls."""
-        self._fast_path.close()
+        self.refuse_direct_calls()
         await self.queue.pause()
         self._fast_path.slots.hand_back(math.inf)
 
@@ -94,8 +100,8 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        if self._fast_path.declines(delivery, call, self.tool.spec, self._admission):
-            return await delivery.nak()
+        if isinstance(delivery, DirectDelivery):
+            return await self._serve_directly(delivery, request, call)
         seq, active = delivery.seq, self._admission.active
         if call.id in active:
             # A redelivery after a lease lapsed in an outage. The call is not lost, since it runs here.
@@ -105,6 +111,26 @@ class Pool:
             await self._admit_and_run(delivery, request, call)
         finally:
             del active[call.id]
+
+    async def _serve_directly(self, delivery: DirectDelivery, request: Envelope, call: Call) -> None:
+        memory = self._receiver.memory
+        if (state := memory.get(call.id, call.sent_at)) in ("started", "lost"):
+            # It is a second copy, or too old to tell.
+            return
+        if state or not (self._fast_path.is_open and self._admission.may_start_directly(call)):
+            memory.settle(call.id, call.sent_at)
+            # A result and not a nak, since the router may have stopped waiting and reported the call lost.
+            declined = failed(call, Code.UNAVAILABLE, "its executor declined the direct call", "no", after=0)
+            self._fast_path.record_duration(math.inf)
+            return await self._report(request, declined, "declined", via=delivery)
+        memory.set(call.id, "started", call.sent_at)
+        delivery.started = True
+        try:
+            await self._authorize_and_run(delivery, request, call, claimed=False)
+        except BaseException:
+            memory.set(call.id, "lost", call.sent_at)
+            raise
+        await delivery.ack()
 
     async def _admit_and_run(self, delivery: Delivery, request: Envelope, call: Call) -> None:
         verdict = await self._admission.admit(delivery, request.to, request.run_id or "", call)
@@ -116,14 +142,18 @@ class Pool:
             # Under its own message id, or the server would drop the true result as a duplicate.
             await self._report(request, verdict, verdict.failure.code)
         elif verdict is not ClaimResult.DROP:
-            with tool_span(request, call, self.tool.spec.args, delivery.headers):
-                if isinstance(keys := self._authorize(call), Failed):
-                    await self._report(request, keys, "result")
-                else:
-                    await self._run(delivery, request, call, keys, claimed=verdict is ClaimResult.CLAIMED)
-            if not self._fast_path.has_answered(delivery):
-                self._admission.finish(call.id)
+            await self._authorize_and_run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
+            self._admission.finish(call.id)
         await delivery.ack()
+
+    async def _authorize_and_run(
+        self, delivery: Delivery, request: Envelope, call: Call, *, claimed: bool
+    ) -> None:
+        with tool_span(request, call, self.tool.spec.args, delivery.headers):
+            if isinstance(keys := self._authorize(call), Failed):
+                await self._report(request, keys, "result", via=delivery)
+            else:
+                await self._run(delivery, request, call, keys, claimed=claimed)
 
     def _authorize(self, call: Call) -> KeyAcl | Failed:
         """The keys of the world that the call may use, or why it may not start."""
@@ -149,20 +179,22 @@ class Pool:
         began = time.time()
         job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)
         context.running[call.id] = job, call
-        claim_after = self._fast_path.claim_after(delivery) or FRESH_SECONDS
-        fresh = not claimed and self._admission.fresh(call)
+        grace = _DIRECT_SECONDS if isinstance(delivery, DirectDelivery) else FRESH_SECONDS
+        may_be_quick = self._admission.fresh(call) and not self.tool.isolated
         try:
             if self._admission.must_stop(call.id):
                 interrupt(job, call)
-            if not claimed and timeout > claim_after:
-                timeout -= claim_after
-                if not await self._ends_soon(job, claim_after):
-                    self._fast_path.record_duration(math.inf)
-                    # A slow read claims late, so that a cancel or a redelivery learns that it began.
-                    await self._admission.claim(delivery, request.to, request.run_id or "", call)
-                    await self._fast_path.hand_over(delivery)
+            if not claimed and timeout > grace:
+                timeout -= grace
+                if not await self._ends_soon(job, grace):
+                    self._fast_path.record_duration(invocation.seconds)
+                    if isinstance(delivery, DirectDelivery):
+                        await self._fast_path.hand_over(delivery)
+                    else:
+                        # A slow read claims late, so that a cancel or a redelivery learns that it began.
+                        await self._admission.claim(delivery, request.to, request.run_id or "", call)
             if await _ends(job, timeout):
-                self._fast_path.record_duration(time.time() - began if fresh else math.inf)
+                self._fast_path.record_duration(invocation.seconds if may_be_quick else math.inf)
                 await backend.finish_text(job.result.result())
                 await self._report(request, job.result.result(), "result", began, delivery)
             else:
@@ -231,9 +263,10 @@ class Pool:
             result.work = Work(self._admission.holder, _to_micros(began), _to_micros(seconds), traced)
         if span:
             log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.record_outcome(result))
-        reply = request.reply(result, kind)
-        if not await self._fast_path.answer(via, reply):
-            await self._bus.inbox.send(reply, None, self._fast_path.headers())
+        reply, headers = request.reply(result, kind), self._fast_path.headers()
+        if isinstance(via, DirectDelivery) and await self._receiver.answer(via, reply, result.call, headers):
+            return
+        await self._bus.inbox.send(reply, None, headers)
 
 
 def interrupt(job: Job, call: Call) -> None:

@@ -54,7 +54,7 @@ class Pools:
             if self._tools[name].isolated:
                 origin_of(self._tools[name])
         self._update_presence()
-        self._receiver = self._bus.direct_receiver(self.presence.serves)
+        self._receiver = self._bus.direct_receiver(self.presence.id)
 
     @property
     def all(self) -> list[Pool]:
@@ -76,10 +76,14 @@ class Pools:
         # A pool that this user may not register may be another's, whose processes are scaled to zero.
         self.presence.refuses = [queue(pool) for pool in others if may_register(pool)]
 
+    async def listen(self) -> None:
+        """Before the first heartbeat, which says whether this process takes direct calls."""
+        if await self._receiver.start():
+            self.presence.direct = self.presence.id
+
     async def start(self) -> None:
         # These match the pools of the MCP servers, whose earlier tools may still be registered.
         prefixes = tuple(f"{self._context.app.name}:{server.name}." for server in self._context.app.servers)
-        await self._receiver.start()
         await self._sync()
         if self._bus.embedded:
             own = {tool.spec.pool for tool in self._tools.values()}
@@ -171,11 +175,17 @@ class Pools:
 
     async def pause(self) -> None:
         await self._follower.cancel()
-        await asyncio.gather(self._receiver.close(), *(pool.pause() for pool in self.all))
+        self.presence.draining = True
+        await asyncio.gather(*(pool.pause() for pool in self.all))
+
+    async def drain_results(self) -> None:
+        await self._receiver.drain()
 
     async def close(self) -> None:
         await self._follower.cancel()
-        await self._receiver.close()
+        for pool in self.all:
+            pool.refuse_direct_calls()
         await self._closers.cancel()
         await asyncio.gather(*(pool.tasks.cancel() for pool in self.all))
+        await self._receiver.close()
         await asyncio.gather(*(pool.queue.close() for pool in self.all))

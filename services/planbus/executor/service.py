@@ -42,6 +42,7 @@ class Executor:
             stack.push_async_callback(heartbeat.stop)
             stack.push_async_callback(self._pools.close)
             stack.push_async_callback(self._context.abandoned_calls.cancel)
+            await self._pools.listen()
             await heartbeat.start()
             await self._pools.start()
             yield self._pools.served
@@ -54,6 +55,7 @@ class Executor:
                 for pool in self._pools.all
             ]
             await asyncio.gather(*waits)
+            await self._pools.drain_results()
             await self._context.abandoned_calls.wait(1)
 
     async def change_tools(self, put: Collection[Tool], gone: Collection[str]) -> None:

@@ -145,7 +145,7 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             pass
         case e.Withdrawing() | e.Withdrawn() | e.FoundStarted() | e.AllowanceGiven() | e.AllowanceReceived():
             pass
-        case e.ChildHeard() | e.ChildrenSought() | e.WordPassed() | e.ParentTold():
+        case e.ChildHeard() | e.ChildrenSought() | e.WordPassed() | e.ParentTold() | e.Probing():
             pass
         case _:
             assert_never(event)

@@ -64,7 +64,7 @@ class PlannerSpans:
             case e.ConsultFailed():
                 self._pause = builder.begin("backoff", None, Kind.BACKOFF, Party.PLANNER, "back-off")
                 activities.due[self._pause.id] = event.retry_at
-            case e.Withdrawing() if event.why not in NOT_TAKEN and not self._withdrawal:
+            case e.Withdrawing() if event.why not in (*NOT_TAKEN, "declined") and not self._withdrawal:
                 self._withdrawal = builder.begin(
                     "withdrawal", None, Kind.WITHDRAWAL, Party.ROUTER, "withdraw calls", detail=event.why
                 )

@@ -1,91 +1,115 @@
-"""Sends quick idempotent reads straight to an executor, so that only their results are stored.
+"""Sends quick calls straight to an executor, so that a step stores only its record.
 
-No guarantee rests on a direct call. The inbox messages that led to it stay unacknowledged until its result is
-in the log, or it is queued after all. If the router dies first, the next one queues the last record's calls.
+The inbox messages that led to direct calls stay unacknowledged until a further record has their outcomes. If
+the router dies first, the next one loads the run, and its watchdog asks the executors.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Sized
 from itertools import chain
 
-from planbus.router.core.commands import Command
-from planbus.router.outbox import Outbox, current_timer, execute_commands
+from planbus.router.core import commands as c
+from planbus.router.outbox import Outbox, current_timer, execute_commands, from_router
+from planbus.router.withdrawals import unstarted
+from planbus.runs.private import queue_of
 from planbus.runs.state import Run
+from planbus.telemetry.spans import traceparent_of
 from planbus_bus.bus import Bus
+from planbus_bus.encoding.codec import encode_inline
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.messaging.direct_calls import DirectCall, DirectCaller
-from planbus_bus.stores.placement import Request
-from planbus_schemas.messages import Call, Envelope
+from planbus_bus.messaging.direct_calls import DirectBatch, DirectCall
+from planbus_schemas import messages as m
 
-# Direct results are stored nowhere else, so a single turn must check them all against their `expect`.
-_MAX_CHECKED = 8
+# How long one batch of messages may lead to direct calls. They use their partition's slots meanwhile.
+_BATCH_SECONDS = 0.5
+# A run that has spent more of that time on its executors needs more of them. Autoscalers see only the queue.
+_BACKLOG_SHARE = 0.75
 
 
 class FastPath:
-    """The direct calls that follow from one batch of a run's inbox messages."""
+    """The direct calls that follow from one batch of a run's inbox messages. It is the core's `Slots`."""
 
-    def __init__(self, caller: DirectCaller, pending: Sized, seconds: float) -> None:
-        """After `seconds`, or once messages are `pending`, calls are queued so that the batch can end."""
-        self._caller, self._pending = caller, pending
-        self._deadline = time.monotonic() + seconds
-        self._results: list[Envelope] = []
-        self._timer_owed = False
+    def __init__(self, bus: Bus, pending: Sized) -> None:
+        """Once messages are `pending`, the batch ends so that the next can begin."""
+        self._bus, self._routes, self._pending = bus, bus.direct.routes, pending
+        self._began, self._waited = time.monotonic(), 0.0
+        self._ending = self._backlogged = self._timer_owed = False
+        # By queue, the calls that the current turn has assigned.
+        self._assigned: Counter[str] = Counter()
+        self._batch: DirectBatch | None = None
+        self._answered: list[DirectCall] = []
 
-    def take_results(self) -> list[Envelope]:
-        """The results of the last record's direct calls. The caller must record them before it acks."""
-        results, self._results = self._results, []
-        return results
+    def _width(self, queue: str) -> int:
+        width = 0 if self._backlogged else self._routes.width(queue)
+        # A direct call must pass neither a pause nor the calls whose turn comes first.
+        passes = width and (self._bus.registry.pause_of(queue) or self._bus.calls.placement.contended(queue))
+        return 0 if passes else width
+
+    def must_wait(self, queue: str) -> bool:
+        if not (self._ending or self._assigned[queue]) or not (width := self._width(queue)):
+            return False
+        return self._ending or self._assigned[queue] >= width or not self._routes.has_room(queue)
+
+    def assign(self, queue: str) -> str | None:
+        if self._ending or self._assigned[queue] >= self._width(queue):
+            return None
+        if executor := self._routes.assign(queue):
+            self._assigned[queue] += 1
+        return executor
+
+    def release(self) -> None:
+        """For when the turn's calls are answered, or its record is not going to be stored."""
+        while self._assigned:
+            self._routes.release(*self._assigned.popitem())
 
     async def execute_commands(
-        self, bus: Bus, run: Run, commit: str, commands: Iterable[Command], shared: SharedValues
+        self, bus: Bus, run: Run, commit: str, commands: Iterable[c.Command], shared: SharedValues
     ) -> None:
-        if self._timer_owed:
-            commands = chain(commands, current_timer(run))
-        if self._pending or time.monotonic() > self._deadline:
-            return await execute_commands(bus, run, commit, commands, shared)
-        outbox = _DivertingOutbox(bus, run, commit, shared, self._caller)
-        await outbox.collect(commands)
-        if not outbox.diverted:
-            return await outbox.flush()
-        batch = await self._caller.send(outbox.diverted)
-        # If results come, the timer is left to their record, since the run may end before it is needed.
-        timer, outbox.timer = outbox.timer, None
+        """Only for the record that this router has just appended."""
+        outbox = _DirectOutbox(bus, run, commit, shared)
+        await outbox.collect(chain(commands, current_timer(run)) if self._timer_owed else commands)
+        self._timer_owed = False
+        if outbox.direct:
+            self._batch = await bus.direct.send(outbox.direct)
+            # The timer is left to the next record, since the run may end before it is needed.
+            self._timer_owed, outbox.timer = outbox.timer is not None, None
         await outbox.flush()
+
+    async def outcomes(self, run: Run) -> list[m.Envelope]:
+        """The messages for the turn that must follow a record with direct calls. Empty after any other."""
+        for call in self._answered:
+            if call.request.id not in run.calls.in_flight:
+                self._bus.direct.confirm(call)
+        batch, self._batch, self._answered = self._batch, None, []
+        if batch is None:
+            return []
+        began = time.monotonic()
         await batch.finished
-        if timer and batch.results:
-            self._timer_owed = True
-        elif timer:
-            batch.to_queue.append(await outbox.timer_message(timer))
-        if batch.to_queue:
-            # A refused call waits its turn. The copy of one that an executor may have goes straight in.
-            refused = [outbox.requests[id(each)] for each in batch.to_queue if id(each) in outbox.requests]
-            others = [each for each in batch.to_queue if id(each) not in outbox.requests]
-            await bus.calls.placement.store(refused, others)
-        self._results = batch.results
+        self.release()
+        now = time.monotonic()
+        self._waited += now - began
+        is_over = now > self._began + _BATCH_SECONDS
+        self._ending = is_over or bool(self._pending)
+        self._backlogged = is_over and self._waited > (now - self._began) * _BACKLOG_SHARE
+        self._answered = [call for call, _ in batch.results]
+        results = [result for _, result in batch.results]
+        results += (unstarted(run, call.request.to, call.request.id) for call in batch.unstarted)
+        # With no result there is still a turn, which starts what waited for a slot and sets the timer.
+        return results or [from_router(m.Withdrawal(), "", run.trace_id, run.id)]
+
+    async def finish(self, run: Run, commit: str) -> None:
+        if self._timer_owed:
+            await execute_commands(self._bus, run, commit, current_timer(run))
 
 
-class _DivertingOutbox(Outbox):
-    """Keeps the calls that can be sent directly out of their queues."""
-
-    def __init__(self, bus: Bus, run: Run, commit: str, shared: SharedValues, caller: DirectCaller) -> None:
+class _DirectOutbox(Outbox):
+    def __init__(self, bus: Bus, run: Run, commit: str, shared: SharedValues) -> None:
         super().__init__(bus, run, commit, shared)
-        self._caller, self._checked = caller, 0
-        self.diverted: list[DirectCall] = []
-        #: The same calls, by the identity of their messages.
-        self.requests: dict[int, Request] = {}
+        self.direct: list[DirectCall] = []
 
-    def enqueue(self, envelope: Envelope, request: Request) -> None:
-        call, message, queue = envelope.payload, request.message, request.queue
-        eligible = isinstance(call, Call) and call.effect == "read" and call.idempotent
-        if (
-            eligible
-            and self._caller.accepts(queue, message)
-            and not self.bus.calls.placement.must_queue(request)
-        ):
-            self._checked += (
-                has_expect := self.run.calls.in_flight[envelope.id].task.step.expect is not None
-            )
-            if not has_expect or self._checked <= _MAX_CHECKED:
-                self.requests[id(message)] = request
-                return self.diverted.append(DirectCall(envelope, message, queue))
-        super().enqueue(envelope, request)
+    def send_directly(self, command: c.SendDirectly) -> None:
+        run, call, pool = self.run, command.call, command.pool
+        request = self.wrap(call, call.id, pool, self.bus.inbox.subject("result", pool, run.id))
+        queue, trace = queue_of(run.submission.private, pool), traceparent_of(run, call.id)
+        self.direct.append(DirectCall(request, encode_inline(request), trace, queue, command.executor))

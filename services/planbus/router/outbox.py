@@ -18,6 +18,7 @@ from planbus.router import threads
 from planbus.router.core import commands as c
 from planbus.router.core import parent_link
 from planbus.router.core.disputes import is_open_to
+from planbus.router.withdrawals import probe, tenant_of, withdraw
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
@@ -35,7 +36,6 @@ from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import MAX_KEY_LENGTH
-from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Outcome, Question, Summary
 
 log = logging.getLogger("planbus.router")
@@ -91,6 +91,11 @@ class Outbox:
             match command:
                 case c.Send():
                     await self._add_request(command)
+                case c.SendDirectly():
+                    self.send_directly(command)
+                case c.Probe():
+                    for report in await probe(bus, run, command):
+                        self._batch.append(await bus.inbox.message(report))
                 case c.SetTimer():
                     self.timer = command
                 case c.SendToRun():
@@ -102,9 +107,9 @@ class Outbox:
                 case c.AdvanceThread():
                     self._advances_thread = True
                 case c.Withdraw():
-                    await self._add_to_inbox(await _withdraw(bus, run, command), number)
+                    await self._add_to_inbox(await withdraw(bus, run, command), number)
                 case m.Interrupt():
-                    interrupt = self._wrap(command, f"{self._commit}-{number}", "broadcast")
+                    interrupt = self.wrap(command, f"{self._commit}-{number}", "broadcast")
                     await bus.notifications.publish(interrupt)
                 case c.Watch():
                     await self._store_watches(command.keys)
@@ -123,26 +128,26 @@ class Outbox:
                 case Summary():
                     self._batch.append(bus.indexes.run_message(command))
                 case Question():
-                    asked = self._wrap(m.Asked(question=command), f"{run.nonce}-{command.id}", CLIENT)
+                    asked = self.wrap(m.Asked(question=command), f"{run.nonce}-{command.id}", CLIENT)
                     self._add(await bus.indexes.question_message(asked, self._shared))
                 case c.UnindexQuestion():
                     self._to_unindex.append(command.question)
                 case Outcome():
-                    self._ended = self._wrap(m.Ended(outcome=command), f"{run.nonce}-ended", CLIENT)
+                    self._ended = self.wrap(m.Ended(outcome=command), f"{run.nonce}-ended", CLIENT)
                 case _:
                     assert_never(command)
 
     async def flush(self) -> None:
         bus, run = self.bus, self.run
         if self.timer:
-            self._batch.append(await self.timer_message(self.timer))
+            self._batch.append(await self._timer_message(self.timer))
         if self._batch or self._requests:
             await self._store_batch()
         if self._to_runs:
             await self._send_to_runs()
         for child in self._to_poll:
             if report := await _poll_child(bus, run.id, child):
-                await bus.inbox.send(self._wrap(report, f"{self._commit}-{child}"))
+                await bus.inbox.send(self.wrap(report, f"{self._commit}-{child}"))
         if self._to_unindex:
             await asyncio.gather(*(bus.indexes.close_question(run.id, each) for each in self._to_unindex))
         # After the withdrawals, since a message's entry tells its sender that it has had its effect.
@@ -153,15 +158,13 @@ class Outbox:
         if self._advances_thread and run.submission.thread:
             await threads.advance(bus, run.submission.thread.id)
 
-    def enqueue(self, envelope: m.Envelope, request: Request) -> None:
-        """Adds a request to the batch. The fast path overrides this."""
-        self._requests.append(request)
-        self._batch_bytes += len(request.message.data)
+    def send_directly(self, command: c.SendDirectly) -> None:
+        """The fast path overrides this. Any other router leaves the call to the run's watchdog."""
 
-    async def timer_message(self, timer: c.SetTimer) -> Outgoing:
-        return await self.bus.timers.tick_message(self._wrap(m.Tick(at=timer.at), f"{self._commit}-timer"))
+    async def _timer_message(self, timer: c.SetTimer) -> Outgoing:
+        return await self.bus.timers.tick_message(self.wrap(m.Tick(at=timer.at), f"{self._commit}-timer"))
 
-    def _wrap(self, payload: m.Payload, id: str, to: str = ROUTER, reply_to: str | None = None) -> m.Envelope:
+    def wrap(self, payload: m.Payload, id: str, to: str = ROUTER, reply_to: str | None = None) -> m.Envelope:
         trace, run_id = self.run.trace_id, self.run.id
         return m.wrap(payload, id=id, sender=ROUTER, to=to, trace_id=trace, run_id=run_id, reply_to=reply_to)
 
@@ -170,7 +173,7 @@ class Outbox:
         self._batch_bytes += len(message.data)
 
     async def _add_to_inbox(self, payload: m.Payload, number: int) -> None:
-        self._batch.append(await self.bus.inbox.message(self._wrap(payload, f"{self._commit}-{number}")))
+        self._batch.append(await self.bus.inbox.message(self.wrap(payload, f"{self._commit}-{number}")))
 
     async def _add_request(self, command: c.Send) -> None:
         bus, run, body = self.bus, self.run, command.request
@@ -179,10 +182,11 @@ class Outbox:
         reply_to = bus.inbox.subject("result" if isinstance(body, m.Call) else "intent", command.pool, run.id)
         if isinstance(body, m.Consult) and queue == command.pool:
             body = await _attach_state(bus, run, command.pool, body)
-        envelope = self._wrap(body, body.id, command.pool, reply_to)
+        envelope = self.wrap(body, body.id, command.pool, reply_to)
         message = await bus.calls.message(envelope, traceparent_of(run, body.id), self._shared, queue)
         limits, paused = (command.quotas, command.concurrency, body.rate), bus.registry.pause_of(queue)
-        self.enqueue(envelope, Request(message, queue, _tenant_of(run), run.id, *limits, paused is not None))
+        self._requests.append(Request(message, queue, tenant_of(run), run.id, *limits, paused is not None))
+        self._batch_bytes += len(message.data)
 
     async def _store_batch(self) -> None:
         await self.bus.calls.placement.store(self._requests, self._batch)
@@ -256,17 +260,3 @@ async def _resolve_dispute(bus: Bus, run: Run, command: c.ResolveDispute) -> Non
         pass
     except BadInput as error:
         log.warning("The answer of run %r does not settle its dispute: %s", run.id, error)
-
-
-def _tenant_of(run: Run) -> str:
-    return principal_value(run.submission.principal, "tenant")
-
-
-async def _withdraw(bus: Bus, run: Run, command: c.Withdraw) -> m.Withdrawal:
-    won = await asyncio.gather(*(bus.claims.withdraw(pool, run.id, call) for pool, call in command.calls))
-    outcomes = [(call, ours) for (_, call), ours in zip(command.calls, won, strict=True)]
-    await bus.calls.held.withdraw(_tenant_of(run), run.id, {call for call, ours in outcomes if ours})
-    return m.Withdrawal(
-        withdrawn=[call for call, ours in outcomes if ours],
-        started=[call for call, ours in outcomes if not ours],
-    )

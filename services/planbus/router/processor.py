@@ -111,10 +111,12 @@ class RunProcessor:
             # Most likely a new run, so skip the load. If it is not, `_commit` fails its sequence check.
             self._history = History(self._bus.log, self._run_id, self.shared)
         stored_at = min(message.delivery.stored_at for message in messages)
-        await self._decide_and_commit(arrivals, stored_at, fast_path)
+        history = await self._decide_and_commit(arrivals, stored_at, fast_path)
         # These results are not stored yet, so the inbox messages stay unacknowledged until they are.
-        while fast_path and (results := fast_path.take_results()):
-            await self._decide_and_commit(list(map(Arrival, results)), None, fast_path)
+        while fast_path and (results := await fast_path.outcomes(history.run)):
+            history = await self._decide_and_commit(list(map(Arrival, results)), None, fast_path)
+        if fast_path and history.last:
+            await fast_path.finish(history.run, history.last.commit)
         if self._history and self._history.run.phase is Phase.NEW:
             return await self._reject_unknown_run(messages)
         if m.Look in kinds and self._history and self._history.run.end:
@@ -182,10 +184,12 @@ class RunProcessor:
 
     async def _decide_and_commit(
         self, arrivals: list[Arrival], stored_at: float | None, fast_path: FastPath | None
-    ) -> None:
+    ) -> History:
         """`stored_at` is when the oldest arrival reached the inbox, or None if they did not come from it."""
         crashes, from_inbox = 0, stored_at is not None
         while True:
+            if fast_path:
+                fast_path.release()
             history = self._history or await self._load()
             # Until the record is stored, the run in memory is ahead of its log.
             self._history = None
@@ -211,9 +215,10 @@ class RunProcessor:
                     policy,
                     self._cluster,
                     size,
-                    in_parts=from_inbox,
+                    in_parts=True,
                     waiting=waiting,
                     balances=balances,
+                    slots=fast_path,
                 )
             except MemoryError:
                 # Another run may have taken the memory. Only the quarantine can find out.
@@ -236,10 +241,10 @@ class RunProcessor:
                 self.shared.clear()
                 continue
             if decision.events:
-                await self._send(history, policy, None if decision.unread else fast_path)
+                await self._send(history, policy, fast_path)
             self._history = history
             if not decision.unread:
-                return
+                return history
             arrivals, crashes = list(decision.unread), 0
 
     async def _with_facts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:

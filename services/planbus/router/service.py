@@ -46,8 +46,6 @@ log = logging.getLogger("planbus.router")
 _CACHED_RUNS, _CACHED_WAITING = 2048, 128
 _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
 _RETRY_SECONDS = 2.0
-# How long a run may stay on the fast path. Its unacknowledged messages use their partition's slots meanwhile.
-_FAST_PATH_SECONDS = 0.5
 _Reply = CallResult | ConsultResult
 
 
@@ -64,7 +62,7 @@ class Router:
         self._messages = bus.threads.feed(self._on_message)
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
-        self._direct = bus.direct_caller()
+        bus.direct.routes.roster = self._cluster.roster
         self._scheduler = Scheduler(bus, self._cluster.roster, self._presence.id)
         self._fact_watcher = FactWatcher(bus, self._tasks)
         self._triggers = TriggerService(bus, self._is_preferred) if fires_triggers else None
@@ -90,7 +88,8 @@ class Router:
             await stack.enter_async_context(bus.dead_letters.catching_misrouted())
             changes = await bus.notifications.on_registry_change(lambda: self._tasks.spawn(self._refresh()))
             stack.push_async_callback(changes.close)
-            stack.push_async_callback((await self._direct.listen()).close)
+            stack.push_async_callback(bus.direct.stop)
+            await bus.direct.start()
             await bus.registry.refresh()
             # Before the first write, which may have to wait for retention to free storage.
             maintenance = Maintenance(bus, self._cluster, self._is_preferred)
@@ -140,6 +139,7 @@ class Router:
 
     def _on_roster_change(self) -> None:
         self._rank()
+        self._bus.direct.routes.refresh()
         self._scheduler.wake_all()
 
     def _is_preferred(self, partition: int) -> bool:
@@ -226,8 +226,12 @@ class Router:
                     queue = processor.queue_of(arrival.envelope.sender)
                     self._scheduler.on_reply(queue, reply.work.seconds if reply.work else None)
                     if isinstance(reply, Returned):
-                        self._direct.update_pool(queue, delivery.headers)
-            await processor.handle(messages, FastPath(self._direct, self._pending[token], _FAST_PATH_SECONDS))
+                        self._bus.direct.note_result(queue, delivery.headers)
+            fast_path = FastPath(self._bus, self._pending[token])
+            try:
+                await processor.handle(messages, fast_path)
+            finally:
+                fast_path.release()
         if processor and (run := processor.run) and processor.worth_keeping:
             cache = self._waiting if run.status is RunStatus.WAITING else self._active
             cache.put(token, processor, run, shared.memory)

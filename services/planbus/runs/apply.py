@@ -111,6 +111,8 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
         case e.UndoBegan():
             return _on(event, lambda run, event, at: steps.on_undo_began(run, event))
 
+        case e.Probing():
+            return _on(event, lambda run, event, at: run.calls.on_probing(event, at))
         case e.Withdrawing():
             return _on(event, lambda run, event, at: run.calls.on_withdrawing(event))
         case e.Withdrawn():

@@ -14,7 +14,9 @@ class Calls:
     #: The latest time at which any of them may start.
     not_after: float = 0.0
     in_flight: dict[str, InFlightCall] = field(default_factory=dict)
-    #: How many of those are being withdrawn.
+    #: Those of them that are direct calls, each with the time at which it was last probed, or else sent.
+    direct: dict[str, float] = field(default_factory=dict)
+    #: How many of them are being withdrawn.
     withdrawing: int = 0
     #: By pool, the places taken in its window. An idle pool has no entry, so `len` counts the busy ones.
     window: Counter[str] = field(default_factory=Counter)
@@ -31,15 +33,21 @@ class Calls:
             self.not_after = call.not_after
         # A child run is in no queue from which it could be withdrawn. Only a cancel reaches it.
         task.in_flight = self.in_flight[call.call] = InFlightCall(call, task, at, None, bool(call.child))
+        if call.executor:
+            self.direct[call.call] = at
         _increment(self.window, call.pool)
         _increment(self.estimates, _estimate(task, call))
 
     def remove_in_flight(self, sent: InFlightCall) -> None:
         del self.in_flight[sent.call.call]
+        self.direct.pop(sent.call.call, None)
         sent.task.in_flight = None
         self.withdrawing -= sent.withdrawing is not None
         decrement(self.window, sent.call.pool)
         decrement(self.estimates, _estimate(sent.task, sent.call))
+
+    def on_probing(self, event: e.Probing, at: float) -> None:
+        self.direct.update(dict.fromkeys(event.calls, at))
 
     def on_withdrawing(self, event: e.Withdrawing) -> None:
         for call in event.calls:

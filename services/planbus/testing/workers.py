@@ -151,7 +151,7 @@ class SimulatedWorkers:
                 self.send(harness, "router", m.Look(keys=command.keys))
             elif isinstance(command, Withdraw):
                 report = m.Withdrawal()
-                for _, call in command.calls:
+                for call in (sent.call.call for sent in command.calls):
                     (report.withdrawn if call in self._queued else report.started).append(call)
                     self._queued.discard(call)
                 self.send(harness, "router", report)

@@ -3,7 +3,7 @@
 Most are rules of order. The others show that the checks of the remaining invariants can fail.
 """
 
-from simulator.mutants import bus, core, executor, queues, router, threads, triggers, waits
+from simulator.mutants import bus, core, direct, executor, queues, router, threads, triggers, waits
 
 MUTANTS = router.MUTANTS | core.MUTANTS | executor.MUTANTS | bus.MUTANTS | threads.MUTANTS
-MUTANTS |= triggers.MUTANTS | waits.MUTANTS | queues.MUTANTS
+MUTANTS |= triggers.MUTANTS | waits.MUTANTS | queues.MUTANTS | direct.MUTANTS

@@ -77,18 +77,12 @@ MUTANTS = {
     "reads-never-claim": Mutant(
         "A read that has queued checks for a withdrawal, and one that runs long claims late.",
         [
-            instead(ADMISSION, "if not fresh and", "if False and"),
+            instead(ADMISSION, "if not self.fresh(call) and", "if False and"),
             instead(POOL, "if not claimed and", "if False and"),
         ],
         "plans change",
         covered="A read that runs after its withdrawal changes nothing, and its result is dropped. "
         "The rule saves work.",
-    ),
-    "slow-direct-call-dropped": Mutant(
-        "The queued copy of a slow direct call stays until its holder is done.",
-        [before(ADMISSION, "found.seq = found.seq or", "return ClaimResult.DROP")],
-        "reads are quick",
-        breaks=(2,),
     ),
     "stricter-runs": Mutant(
         "An executor whose tool is stricter than the review refuses the call.",

@@ -86,24 +86,6 @@ MUTANTS = {
         "families",
         breaks=(2,),
     ),
-    "offer-forgotten": Mutant(
-        "A direct call that brings no result is queued.",
-        [instead("planbus.router.fast_path", "if batch.to_queue:", "if not batch.results:")],
-        "reads are quick",
-        breaks=(2,),
-    ),
-    "ack-between-offers": Mutant(
-        "The router acknowledges only once it has no direct call open.",
-        [before(PROCESSOR, "list(map(Arrival, results))", "await self._ack(messages)")],
-        "reads are quick",
-        breaks=(2,),
-    ),
-    "timer-not-owed": Mutant(
-        "After a load, the router sends the timer that direct calls may have deferred.",
-        [instead(PROCESSOR, "history.last.stored_at is None", "False")],
-        "reads are quick",
-        breaks=(2,),
-    ),
     "read-before-watch": Mutant(
         "A run watches a key before it reads it.",
         [

@@ -89,7 +89,7 @@ class World:
                 self.facts.watched -= set(self.facts.watched if command.keys is None else command.keys)
             elif isinstance(command, Withdraw):
                 report = m.Withdrawal()
-                for _, call in command.calls:
+                for call in (sent.call.call for sent in command.calls):
                     (report.started if call in self.claimed else report.withdrawn).append(call)
                     self.queued.pop(call, None)
                 self.inbox.append(("router", report))

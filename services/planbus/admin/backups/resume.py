@@ -70,7 +70,10 @@ async def _report_lost(bus: Bus, run: Run, *, final: bool) -> set[str]:
         if sent.call.child:
             continue
         pool = sent.call.pool
-        if not final:
+        if sent.call.executor:
+            # A direct call's record is its claim.
+            pass
+        elif not final:
             # Otherwise a withdrawal could win the claim, and report that the call never started.
             await bus.claims.start(pool, run.id, call, 0, 0)
         elif (claim := await bus.claims.find(pool, run.id, call)) is None or claim.state == "withdrawn":

@@ -1,4 +1,4 @@
-"""What must be sent once a record is stored. Commands follow from events, and all are idempotent."""
+"""What must be sent once a record is stored. Commands follow from events, and can be repeated."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -44,10 +44,26 @@ class Send:
 
 
 @dataclass(slots=True)
-class Withdraw:
-    """Claim these (pool, call) pairs first, and report which had already started."""
+class SendDirectly:
+    """The one command that is not idempotent. Only the record's writer executes it, and only once."""
 
-    calls: list[tuple[str, str]]
+    pool: str
+    call: Call
+    executor: str
+
+
+@dataclass(slots=True)
+class Probe:
+    """Ask the executors of these direct calls, and report those that never started or are lost."""
+
+    calls: list[InFlightCall]
+
+
+@dataclass(slots=True)
+class Withdraw:
+    """Keep these calls from starting, and report which already had."""
+
+    calls: list[InFlightCall]
 
 
 @dataclass(slots=True)
@@ -123,7 +139,8 @@ class AdvanceThread:
 _WorldCommand = CopyKeys | Watch | Unwatch | ResolveDispute
 _IndexCommand = Summary | Question | UnindexQuestion | Outcome | Purge
 _OtherRunCommand = SendToRun | PollChild | SyncThread | AdvanceThread
-Command = Send | Withdraw | Interrupt | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
+_CallCommand = Send | SendDirectly | Probe | Withdraw | Interrupt
+Command = _CallCommand | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
 
 _SETTLED = (StepStatus.SUCCEEDED, StepStatus.UNDONE, StepStatus.FAILED)
 _CANCEL_SECONDS = 86_400
@@ -167,7 +184,10 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     child = run.children[event.child]
                     yield SendToRun(child.id, event.call, parent_link.submission_of(run, child))
                 elif (sent := run.calls.in_flight.get(event.call)) and not sent.withdrawing:
-                    yield Send(event.pool, _call(run, sent, limits), event.concurrency, event.quotas)
+                    if event.executor:
+                        yield SendDirectly(event.pool, _call(run, sent, limits), event.executor)
+                    else:
+                        yield Send(event.pool, _call(run, sent, limits), event.concurrency, event.quotas)
             case e.TimerSet():
                 if event.at is not None:
                     yield SetTimer(event.at)
@@ -203,6 +223,8 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield Unwatch(keys)
             case e.RunHosted():
                 yield from _rehost(run, event, limits)
+            case e.Probing():
+                yield Probe([run.calls.in_flight[call] for call in event.calls if call in run.calls.direct])
             case e.Withdrawing():
                 yield from _withdraw(run, event)
             case e.QuestionAsked():
@@ -312,7 +334,8 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
     if not event.moved:
         return
     for sent in run.calls.in_flight.values():
-        if not (sent.call.child or sent.withdrawing) and is_private(event.private, sent.call.pool):
+        is_queued = not (sent.call.child or sent.call.executor or sent.withdrawing)
+        if is_queued and is_private(event.private, sent.call.pool):
             yield Send(sent.call.pool, _call(run, sent, limits), sent.call.concurrency, sent.call.quotas)
     if (asked := run.planning.consult) and is_private(event.private, asked.pool):
         yield Send(asked.pool, Consult(id=asked.request))
@@ -369,12 +392,12 @@ def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
 
 
 def _withdraw(run: Run, event: e.Withdrawing) -> Iterator[Command]:
-    calls = [run.calls.in_flight[call].call for call in event.calls if call in run.calls.in_flight]
+    calls = [run.calls.in_flight[call] for call in event.calls if call in run.calls.in_flight]
     if not calls:
         return
     stopping = event.why == "stopping"
     everything = stopping and run.stop is not None and run.stop.interrupt
     # A fresh read starts without a claim, so only an interrupt can reach it in time.
-    if interrupted := [call.call for call in calls if everything or call.effect == "read"]:
+    if interrupted := [sent.call.call for sent in calls if everything or sent.call.effect == "read"]:
         yield Interrupt(calls=interrupted, running=stopping)
-    yield Withdraw([(call.pool, call.call) for call in calls])
+    yield Withdraw(calls)

@@ -31,7 +31,7 @@ from planbus.router.core import (
     watchdog,
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
-from planbus.router.core.turn import Environment, Turn
+from planbus.router.core.turn import Environment, Slots, Turn
 from planbus.runs.private import host_id, hosted, routes
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
@@ -79,6 +79,7 @@ def decide(
     in_parts: bool = False,
     waiting: Sequence[messages.ThreadMessage] = (),
     balances: Balances = NO_BALANCES,
+    slots: Slots | None = None,
 ) -> Decision:
     """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
 
@@ -86,6 +87,7 @@ def decide(
     `question_bytes` is what the large values in its open questions take, which only their store can tell.
     With `in_parts`, results are left unread once the turn is exhausted, as if they had not come yet.
     `waiting` are the messages of the run's thread that it has not taken.
+    With `slots`, calls may be direct. The caller must then follow the record with another turn.
     """
     if run.deleted_by is not None:
         return Decision(now, [])
@@ -96,7 +98,7 @@ def decide(
             # The server's clock fires the timer, and may be ahead of ours.
             now = max(now, run.timer_at or now)
     turn = Turn(run, now, policy, env)
-    turn.question_bytes, turn.balances = question_bytes, balances
+    turn.question_bytes, turn.balances, turn.slots = question_bytes, balances, slots
     metering = CHECK_METER.set(turn.meter)
     try:
         return _decide(turn, arrivals, waiting, facts, in_parts)
@@ -127,6 +129,7 @@ def _decide(
     for arrival in arrivals:
         if in_parts and turn.exhausted and isinstance(arrival.envelope.payload, m.CallResult):
             unread.append(arrival)
+            turn.slots = None
             continue
         _read(turn, arrival)
         if run.deleted_by is not None:

@@ -26,6 +26,7 @@ from planbus.router.core import (
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.turn import Turn, failure_of
+from planbus.runs.private import queue_of
 from planbus.runs.secrets import secrets_passed
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
@@ -41,6 +42,8 @@ MAX_POOLS = 128
 _MAX_QUESTIONS = 1000
 # Arguments are checked and hashed for each call, and a router's other runs wait for that.
 _TURN_BYTES = 2 << 20
+# With the rest of its call, this fits a direct call's 16 KiB.
+_DIRECT_BYTES = 12 << 10
 _MAY_HAVE_RUN = "its run was restored from a backup, and may have made this call after that"
 
 
@@ -49,7 +52,7 @@ def start_ready(turn: Turn) -> None:
     while run.phase is phase and len(run.questions) < _MAX_QUESTIONS:
         for pool in _open_pools(turn):
             waits = pool in blocked or pool in turn.awaiting_budget or pool in turn.awaiting_balance
-            if run.calls.window[pool] < WINDOW and not waits:
+            if run.calls.window[pool] < WINDOW and not waits and not _waits_for_slot(turn, pool):
                 break
         else:
             return
@@ -65,6 +68,24 @@ def start_ready(turn: Turn) -> None:
         _start(turn, task, pool)
 
 
+def _waits_for_slot(turn: Turn, pool: str) -> bool:
+    run = turn.run
+    if not (turn.slots and turn.slots.must_wait(queue_of(run.submission.private, pool))):
+        return False
+    if any(task in run.ready[pool] for task in turn.read_facts):
+        return False
+    turn.awaits_slots = True
+    return True
+
+
+def _executor_for(turn: Turn, task: Task, pool: str, args_bytes: int) -> str | None:
+    """A task gets one direct call at most, so an executor cannot turn it away again and again."""
+    run = turn.run
+    if not turn.slots or task.last_call or run.restored_from or args_bytes > _DIRECT_BYTES:
+        return None
+    return turn.slots.assign(queue_of(run.submission.private, pool))
+
+
 def _open_pools(turn: Turn) -> Iterable[str]:
     """The pools whose ready tasks may start. A task that has just read its facts already had its place."""
     run = turn.run
@@ -76,7 +97,7 @@ def _open_pools(turn: Turn) -> Iterable[str]:
 
 def _start(turn: Turn, task: Task, pool: str) -> None:
     """Every path through here takes the task out of `ready`, has its pool wait, or ends the phase."""
-    step, parent = task.step, task.parent
+    step, parent, args_bytes = task.step, task.parent, turn.args_bytes
     if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
     elif conditions.stops(turn, task):
@@ -112,7 +133,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     elif rule := review(turn, task, call):
         match task.kind:
             case "tool":
-                _dispatch(turn, task, call, rule)
+                _dispatch(turn, task, call, rule, turn.args_bytes - args_bytes)
             case "child":
                 children.start(turn, task, rule)
             case "prompt":
@@ -147,10 +168,15 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
     return RuleInput(run.submission.principal, spec, args)
 
 
-def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
+def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str, args_bytes: int) -> None:
     run, spec, setting = turn.run, call.tool, turn.policy.setting
     assert spec
     not_after = turn.now + setting("queue_seconds", call)[0]
+    rate, concurrency = setting("rate", call)[0], setting("concurrency", call)[0]
+    quotas = turn.policy.quotas(call)
+    # Only the queue can keep to a limit.
+    is_limited = quotas or rate is not None or concurrency is not None
+    executor = None if is_limited else _executor_for(turn, task, spec.pool, args_bytes)
     turn.emit(
         e.Dispatched(
             step=task.key,
@@ -161,14 +187,15 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
             timeout=spec.timeout,
             not_after=not_after,
             rule=rule,
-            rate=setting("rate", call)[0],
-            concurrency=setting("concurrency", call)[0],
-            quotas=turn.policy.quotas(call),
+            rate=rate,
+            concurrency=concurrency,
+            quotas=quotas,
             cancels=spec.cancels,
             relied_on=task.assumed.versions(),
             fingerprints=repeats.fingerprints_of(spec, call.args or {}),
             unmatched=turn.policy.unmatched(call, approved=rule == "approval"),
             secrets=secrets_passed(run, task, turn.env.pools),
+            executor=executor,
         )
     )
     turn.check_at(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))

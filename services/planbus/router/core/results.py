@@ -19,13 +19,15 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     run = turn.run
     if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
         turn.record_work(result.call, result.work)
+        # A tool that says `unavailable` itself has `work`.
+        declined = sent.call.executor and _has_expired(result) and not result.work
         expired = _has_expired(result) and _was_paused(turn, sent)
         if sent.call.settle and expired:
             unknown_outcomes.on_settle_failed(turn, sent.task, _PAUSED, again=True)
         elif sent.call.settle:
             unknown_outcomes.on_settle_result(turn, sent.task, result)
-        elif expired:
-            turn.withdraw([] if sent.withdrawing else [result.call], "overdue")
+        elif declined or expired:
+            turn.withdraw([] if sent.withdrawing else [result.call], "declined" if declined else "overdue")
             _withdrawn(turn, sent)
         else:
             _read(turn, sent.task, sent.call, result)
@@ -34,7 +36,7 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
 
 
 def _has_expired(result: CallResult) -> bool:
-    """Whether an executor has turned the call down as past its `not_after`."""
+    """Whether the call was turned down unstarted, as past its `not_after` or as a direct call."""
     return (
         isinstance(result, Failed) and result.failure.code is Code.UNAVAILABLE and result.took_effect == "no"
     )

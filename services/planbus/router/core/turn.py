@@ -74,6 +74,16 @@ class Environment(Protocol):
         """Whether a live executor's grant leaves the pool out, and none has served it lately."""
 
 
+class Slots(Protocol):
+    """The slots of executors that this router may fill with direct calls."""
+
+    def assign(self, queue: str) -> str | None:
+        """The executor for one more call, or None if that is to be queued."""
+
+    def must_wait(self, queue: str) -> bool:
+        """Whether the queue's next call is better left for a slot in the next turn."""
+
+
 class _PrivateEnvironment:
     """The environment of a run whose app is hosted by a command, such as `planbus run --app`."""
 
@@ -104,6 +114,9 @@ class Turn:
         self.policy = policy
         self._shared = env
         self.env = self._environment() if run.submission.private else env
+        self.slots: Slots | None = None
+        #: Whether a ready task has been left for a slot in the next turn.
+        self.awaits_slots = False
         self.events: list[e.Event] = []
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.

@@ -12,6 +12,8 @@ from planbus_schemas.codes import Code, Layer
 
 # Time for an executor's own report of a timeout to arrive first.
 _SLACK_SECONDS = 10.0
+# A direct call has no lease, so its executor is probed: first after this long, and then ever less often.
+_FIRST_PROBE_SECONDS, _MIN_PROBE_SECONDS, _PROBE_SHARE = 3.0, 1.0, 0.1
 
 
 def run_due(turn: Turn) -> None:
@@ -22,6 +24,8 @@ def run_due(turn: Turn) -> None:
     if run.waits.count:
         questions.expire(turn)
         wake(turn)
+    if due := [call for call in run.calls.direct if turn.now >= _probe_at(turn, call)]:
+        turn.emit(e.Probing(calls=due))
     # Only when the timer is due, so that the work per message does not grow with the calls in flight.
     if run.timer_at is not None and turn.now >= run.timer_at:
         _check_calls(turn)
@@ -34,6 +38,24 @@ def wake(turn: Turn) -> None:
     while timer := turn.run.waits.due(Timer, turn.now):
         turn.emit(e.StepWoke(step=timer.name))
     fact_waits.expire(turn)
+
+
+def _probe_at(turn: Turn, call: str) -> float:
+    sent_at, probed_at = turn.run.calls.in_flight[call].at, turn.run.calls.direct[call]
+    pause = max(_MIN_PROBE_SECONDS, (probed_at - sent_at) * _PROBE_SHARE)
+    return max(sent_at + _FIRST_PROBE_SECONDS, probed_at + pause)
+
+
+def _arm_for_direct_calls(turn: Turn) -> None:
+    """Most direct calls are answered in the turn that follows theirs, and so never need the timer."""
+    calls = turn.run.calls
+    new = {event.call for event in turn.events if isinstance(event, e.Dispatched)}
+    for call in calls.direct:
+        if call not in new:
+            turn.check_at(_probe_at(turn, call))
+    is_followed = any(not calls.in_flight[call].withdrawing for call in new & calls.direct.keys())
+    if turn.awaits_slots and not is_followed:
+        turn.check_at(turn.now)
 
 
 def _unserved_at(turn: Turn, pool: str, since: float) -> float:
@@ -114,6 +136,8 @@ def arm(turn: Turn) -> None:
         return
     if run.waits.count and (deadline := run.waits.next_deadline()) is not None:
         turn.check_at(deadline)
+    if run.calls.direct or turn.awaits_slots:
+        _arm_for_direct_calls(turn)
     if not run.stop:
         turn.check_at(run.started_at + turn.limits.seconds)
     spent = run.timer_at is not None and turn.now >= run.timer_at
