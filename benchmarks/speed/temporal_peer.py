@@ -115,6 +115,8 @@ def worker(client: Client, queue: str, *, tuned: bool) -> Worker:
         activities=[add_one, sleep_add_one, slow_add_one],
         workflow_task_poller_behavior=pollers,
         activity_task_poller_behavior=pollers,
+        # By default a workflow waits 10 s for the worker that last ran it, even if that was killed.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=10 if tuned else 1),
     )
 
 
