@@ -299,3 +299,19 @@ def test_one_model_serves_several_event_loops_at_once(server):
     with ThreadPoolExecutor(3) as threads:
         replies = threads.map(lambda _: asyncio.run(model.ask(PLAIN)).text, range(3))
         assert sorted(replies) == ["0", "1", "2"]
+
+
+def test_each_event_loop_keeps_one_client_until_it_ends(server, monkeypatch):
+    made, client_for = [], calling._client_for
+    monkeypatch.setattr(calling, "_client_for", lambda spec: made.append(client_for(spec)) or made[-1])
+    model, server.script = Model(server.name), ["hi"] * 6
+
+    async def ask_three_times():
+        await asyncio.gather(model.ask(PLAIN), model.ask(PLAIN))
+        assert (await model.ask(PLAIN)).text == "hi"
+        assert not made[-1].client.is_closed()
+
+    for loops in 1, 2:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(asyncio.run, ask_three_times()).result()
+        assert [each.client.is_closed() for each in made] == [True] * loops

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -42,8 +43,31 @@ class _Attempts:
         return total_cost([*(fault.cost for fault in self.faults if fault.cost), *more])
 
 
+class _Clients:
+    """One event loop's clients. A client for each request would load certificates and connect each time."""
+
+    def __init__(self) -> None:
+        self._open: dict[ModelSpec, tuple[Client, AsyncIterator[Client]]] = {}
+        self._lock = asyncio.Lock()
+
+    async def get(self, spec: ModelSpec) -> "Client":
+        if spec not in self._open:
+            async with self._lock:
+                if spec not in self._open:
+                    keeper = _kept_open(spec)
+                    self._open[spec] = await anext(keeper), keeper
+        return self._open[spec][0]
+
+
+async def _kept_open(spec: ModelSpec) -> AsyncIterator["Client"]:
+    """An event loop closes this generator, and so the client, when it is dropped or the loop shuts down."""
+    # The first client takes seconds to import, which must not delay the loop's lease renewals.
+    async with await asyncio.to_thread(_client_for, spec) as client:
+        yield client
+
+
 class Model:
-    """A language model and its fallbacks, by name. It holds no connection, so any event loop may ask it."""
+    """A language model and its fallbacks, by name. Any event loop may ask it."""
 
     def __init__(self, *names: str) -> None:
         self._specs = parse_model_specs(",".join(names))
@@ -51,6 +75,7 @@ class Model:
         # By model and schemas: the output mode that worked after another was refused.
         self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}
         self._unstreamed: set[ModelSpec] = set()
+        self._clients: dict[asyncio.AbstractEventLoop, _Clients] = {}
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -79,10 +104,16 @@ class Model:
             return replace(reply, cost=attempts.cost(reply.cost))
         raise _error(failed, attempts.cost())
 
+    def _clients_here(self) -> _Clients:
+        if (clients := self._clients.get(loop := asyncio.get_running_loop())) is None:
+            for closed in [each for each in list(self._clients) if each.is_closed()]:
+                self._clients.pop(closed, None)
+            clients = self._clients[loop] = _Clients()
+        return clients
+
     async def _ask_one(self, spec: ModelSpec, attempts: _Attempts, end: float) -> Reply:
         try:
-            # The first client takes seconds to import, which must not delay the loop's lease renewals.
-            client = await asyncio.to_thread(_client_for, spec)
+            client = await self._clients_here().get(spec)
         except BadInput as error:
             raise Fault("unusable", str(error)) from None
         from planbus.models.prices import has_price
@@ -93,26 +124,23 @@ class Model:
         if known := self._outputs.get(cache_key):
             outputs = outputs[outputs.index(known) :]
         refusals: list[Fault] = []
-        async with client:
-            if attempts.prompt.needs_price and not has_price(spec, client):
-                raise Fault("lasting", _NO_PRICE)
-            for output in outputs:
-                try:
-                    reply = await self._send(spec, client, attempts, output, end)
-                except Fault as fault:
-                    if fault.kind != "form":
-                        raise
-                    refusals.append(fault)
-                    continue
-                if refusals:
-                    logger.warning(
-                        "%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message
-                    )
-                if refusals and not any(each.may_pass for each in refusals):
-                    if len(self._outputs) >= _CACHE_SIZE:
-                        self._outputs.clear()
-                    self._outputs[cache_key] = output
-                return reply
+        if attempts.prompt.needs_price and not has_price(spec, client):
+            raise Fault("lasting", _NO_PRICE)
+        for output in outputs:
+            try:
+                reply = await self._send(spec, client, attempts, output, end)
+            except Fault as fault:
+                if fault.kind != "form":
+                    raise
+                refusals.append(fault)
+                continue
+            if refusals:
+                logger.warning("%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message)
+            if refusals and not any(each.may_pass for each in refusals):
+                if len(self._outputs) >= _CACHE_SIZE:
+                    self._outputs.clear()
+                self._outputs[cache_key] = output
+            return reply
         raise refusals[-1]
 
     async def _send(

@@ -28,6 +28,8 @@ _USUAL = (
 _OWN_SERVER = "For any server with OpenAI's API, write openai:MODEL,url=http://HOST:PORT/v1"
 # Given nothing, a client would send the provider's usual key to whatever address was named.
 _NO_KEY = "no-key"
+# As in pydantic-ai's own clients. The default of 100 would hold up a planner's other requests.
+_CONNECTIONS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
 # The SDKs that add headers from the environment to every request, each with the providers that go to its
 # own server. Most other providers are reached through OpenAI's SDK too.
 _SDKS = {
@@ -178,9 +180,8 @@ def _without_proxy(kind: Callable[..., Provider[Any]], given: dict[str, Any]) ->
     if taken is None or "httpx.AsyncClient" in str(taken.annotation):
         return kind(**given)
     # Given a transport, the client reads no proxy from the environment, and still reads its certificates.
-    http = httpx2.AsyncClient(
-        transport=httpx2.AsyncHTTPTransport(), timeout=httpx2.Timeout(MAX_SECONDS, connect=5)
-    )
+    transport = httpx2.AsyncHTTPTransport(limits=_CONNECTIONS)
+    http = httpx2.AsyncClient(transport=transport, timeout=httpx2.Timeout(MAX_SECONDS, connect=5))
     provider = kind(**given, http_client=http)
     # This makes the provider close the client with the model, as it does a client that it made itself.
     provider._own_http_client = http
