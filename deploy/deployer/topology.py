@@ -119,7 +119,7 @@ def _service(folder: Path, user: User, member: Member, settings: Settings) -> Se
     ):
         args += [flag, _inside(folder, file)] if file else []
     args += ["--to", member.to] if member.to else []
-    if role in ("planner", "executor") or "concurrency" in settings.model_fields_set:
+    if role == "executor" or "concurrency" in settings.model_fields_set:
         args += ["--concurrency", str(settings.concurrency)]
     flags_of(args := args + settings.flags)
     replicas = settings.replicas

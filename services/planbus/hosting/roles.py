@@ -34,7 +34,7 @@ from planbus.hosting.triggers import check_plans
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.fills import filler_of
-from planbus.planner.service import Planner
+from planbus.planner.service import MODEL_CONCURRENCY, Planner
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.policy.store import is_superseded, serving_app
@@ -215,7 +215,8 @@ async def run_roles(
             if executor and not bus.registry.may_register(f"{app.name}:{CHECK}"):
                 await _wait_for_checks(bus, app)
             else:
-                slots = (None if roles.executor else roles.concurrency) or DEFAULT_CONCURRENCY
+                default = MODEL_CONCURRENCY if engine_of(app.planner) else DEFAULT_CONCURRENCY
+                slots = (None if roles.executor else roles.concurrency) or default
                 planner = Planner(bus, app, runner, registrar, roles.planner, slots)
                 await enter(planner.running())
             if executor:

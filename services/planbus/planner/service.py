@@ -44,7 +44,9 @@ from planbus_schemas.tools import FILL, PLANNER, Presence
 
 log = logging.getLogger("planbus.planner")
 
-_CACHED_RUNS = 256
+#: A model planner's default. Its requests wait for seconds, so a core serves far more than a tool's 32.
+MODEL_CONCURRENCY = 256
+_CACHED_RUNS = 2 * MODEL_CONCURRENCY
 _CACHED_ENDED_RUNS = 4_096
 _MAX_DELIVERIES = 5
 _MAX_DECLINES = 20
