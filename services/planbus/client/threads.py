@@ -11,7 +11,7 @@ import msgspec
 from planbus.client.handle import RunHandle
 from planbus.client.run_client import Histories, RunClient
 from planbus.client.submission import json_mapping, json_value, make_submission
-from planbus.history.threads import next_message, owner_key, owner_of, thread_owner, untaken
+from planbus.history.threads import next_message, owner_at, owner_key, owner_of, thread_owner, untaken
 from planbus.policy.key_acl import KeyPatterns
 from planbus.runs.views import messages_of
 from planbus.telemetry.names import SUBMIT
@@ -23,6 +23,7 @@ from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.intents import Message
 from planbus_schemas.messages import MAX_POST_LENGTH, Post, WorldKeys, wrap
 from planbus_schemas.names import checked, thread_run_id
+from planbus_schemas.stored import ThreadEntry
 
 SEND_SECONDS = 30.0
 _FIRST_PAUSE, _LAST_PAUSE = 0.005, 0.25
@@ -73,13 +74,15 @@ class ThreadClient:
         self, text: str, message_id: str | None, timeout: float | None, input: dict[str, Any] | None = None
     ) -> RunClient:
         bus, text = self._bus, checked_text(text)
+        may_repeat = message_id is not None
         message_id = secrets.token_hex(8) if message_id is None else checked("message id", message_id)
         self._require_owner(await thread_owner(bus, self.id))
-        if (stored := await bus.threads.message(self.id, message_id)) is None:
+        if (stored := await bus.threads.message(self.id, message_id) if may_repeat else None) is None:
             await self._post(text, message_id, json_mapping("input", input))
             stored = await bus.threads.message(self.id, message_id)
         # Again, since another principal may have begun the thread meanwhile.
-        self._require_owner(await thread_owner(bus, self.id))
+        last = await bus.threads.last(self.id)
+        self._require_owner(await owner_at(bus, self.id, last))
         if stored is None or (stored.post.text, owner_of(stored)) != (text, self._owner):
             raise ThreadConflict(
                 f'Thread "{self.id}" already has a message "{message_id}", with another text. '
@@ -88,7 +91,7 @@ class ThreadClient:
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:
-                return await self._run_of(stored)
+                return await self._run_of(stored, last)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -107,21 +110,28 @@ class ThreadClient:
             async with self._bus.admission.admitting(len(msgspec.json.encode(post)), post.principal):
                 await self._bus.threads.post(self.id, message_id, envelope)
 
-    async def _run_of(self, message: Posted) -> RunClient:
-        """If the message is the one to start a run, that is known without a router."""
+    async def _run_of(self, message: Posted, last: ThreadEntry | None) -> RunClient:
+        """If the message is the one to start a run, that is known without a router.
+
+        `last` is the transcript's last entry, read since the message was stored.
+        """
         bus, pause = self._bus, _FIRST_PAUSE
         while True:
-            with contextlib.suppress(*([] if bus.closed else [Unreachable])):
+            with self._ignoring_outages():
+                if (last is None or last.final) and await next_message(bus, self.id, last) == message:
+                    return RunClient(bus, message.run_id, message.trace_id, self._histories)
                 if entry := await bus.threads.entry_of(self.id, message.id):
                     await (run := RunClient(bus, entry.run_id, None, self._histories)).read()
                     return run
                 if await bus.threads.message(self.id, message.id) is None:
                     raise BadInput(f'Message "{message.id}" has been deleted with its run.')
-                last = await bus.threads.last(self.id)
-                if (last is None or last.final) and await next_message(bus, self.id, last) == message:
-                    return RunClient(bus, message.run_id, message.trace_id, self._histories)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LAST_PAUSE)
+            with self._ignoring_outages():
+                last = await bus.threads.last(self.id)
+
+    def _ignoring_outages(self) -> contextlib.suppress:
+        return contextlib.suppress(*([] if self._bus.closed else [Unreachable]))
 
     async def messages(self) -> list[Message]:
         entries = [entry async for entry in self._bus.threads.entries(self.id)]

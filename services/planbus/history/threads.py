@@ -23,7 +23,12 @@ def owner_of(message: Posted) -> str:
 
 async def thread_owner(bus: Bus, thread: str) -> str | None:
     """None for a thread with no message."""
-    if last := await bus.threads.last(thread):
+    return await owner_at(bus, thread, await bus.threads.last(thread))
+
+
+async def owner_at(bus: Bus, thread: str, last: ThreadEntry | None) -> str | None:
+    """`thread_owner`, for a caller that has read the transcript's last entry."""
+    if last:
         return last.owner
     return owner_of(first) if (first := await next_message(bus, thread, None)) else None
 
