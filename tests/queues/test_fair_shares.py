@@ -71,6 +71,7 @@ async def test_calls_that_need_not_wait_are_stored_once_and_ask_the_server_nothi
         raise AssertionError("the queue was measured")
 
     monkeypatch.setattr("planbus_bus.stores.held_calls.HeldCalls.live_depth", refuse)
+    monkeypatch.setattr("planbus.executor.fast_path._QUICK_SECONDS", 0)
     async with app.serve(concurrency=SLOTS):
         for _ in range(5):
             run = await submit_calls(client, "a", SLOTS, gated=False)

@@ -59,18 +59,16 @@ async def test_calls_with_costly_arguments_are_all_sent_in_several_turns(bus):
 
 
 @pytest.mark.usefixtures("nats", "unhurried")
-async def test_few_calls_with_an_expectation_are_sent_directly_at_once():
+async def test_direct_results_are_read_in_several_turns_too():
     app = App()
 
-    @app.tool(effect="read")
-    async def add(n: int) -> int:
-        return n + 1
+    @app.tool(effect="write")
+    async def count(n: int) -> list[int]:
+        return NUMBERS
 
-    each = step("a", "add", for_each=[*range(12)], n="${item}") | {"expect": {"minimum": 1}}
+    costly = step("a", "count", for_each=[*range(ITEMS)], n="${item}") | {"expect": AFFORDABLE}
     async with app.serve(), planbus.connect() as client:
-        await (await client.submit(plan=chain("add", STREAK))).result(60)
-        before = await ever_stored(client, "call")
-        assert (await (await client.submit(plan=plan(each, answer="${a}"))).result(60)).answer == [
-            *range(1, 13)
-        ]
-        assert await ever_stored(client, "call") - before == 4
+        for each in step("a", "count", for_each=[*range(STREAK)], n="${item}"), costly:
+            outcome = await (run := await client.submit(plan=plan(each, answer="${a}"))).result(60)
+        assert (outcome.answer, await ever_stored(client, "call")) == ([NUMBERS] * ITEMS, STREAK)
+        assert 0 < max(await per_record(run, "step_succeeded")) <= ITEMS / 2

@@ -107,7 +107,7 @@ MUTANTS = {
         [
             before(
                 POOL,
-                "reply = request.reply(result, kind)",
+                "reply, headers = request.reply(result, kind)",
                 "if type(result).__name__ == 'Clarify':",
                 "    await self._bus.inbox.send(request.reply(result, kind))",
                 "    await asyncio.Event().wait()",
