@@ -13,6 +13,7 @@ from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
+from planbus_bus.transport.jetstream import EXPECTED
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record, RunDeleted, RunStarted
@@ -109,10 +110,22 @@ class RunLog(Component):
     def consumer(
         self, name: str, slots: int, deliver: Callable[[Delivery], None], *, expire_after: int
     ) -> PullConsumer:
-        """Delivers the subject and sequence of each new record, to one of the processes that use `name`."""
-        settings = {"deliver_policy": "new", "headers_only": True, "inactive_threshold": expire_after * 10**9}
+        """Delivers each new record to one of the processes that use `name`."""
+        settings = {"deliver_policy": "new", "inactive_threshold": expire_after * 10**9}
         config = consumer_config(name, self._subjects.under("log"), **settings)
         return PullConsumer(self._js, self._stream, config, slots, deliver)
+
+    async def next_record(self, delivery: Delivery, after: int, shared: SharedValues) -> Record | None:
+        """The delivered record, if it is sure to be what `read` would give next. That saves the read."""
+        if delivery.headers.get(EXPECTED) != str(after):
+            return None
+        try:
+            record = await self._codec.decode(delivery.data, Record, shared)
+        except (MalformedMessage, UnsupportedVersion):
+            return None
+        starts = bool(record.events) and isinstance(record.events[0], RunStarted)
+        is_own = delivery.subject == self._subjects.of("log", record.run_id)
+        return record if is_own and starts == (not after) else None
 
     async def is_caught_up(self, consumer: str) -> bool:
         info = await self._js.api(f"CONSUMER.INFO.{self._stream}.{consumer}")

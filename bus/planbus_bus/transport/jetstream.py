@@ -17,7 +17,8 @@ from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet, parse_s
 from planbus_bus.transport.replies import NoReply, TimedOut
 from planbus_schemas.errors import Unreachable
 
-_EXPECTED = "Nats-Expected-Last-Subject-Sequence"
+#: It stays on the stored message, where it names the message before it on its subject.
+EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 # An atomic batch that lost a message, or met the server's limit on open batches.
 _BATCH_DROPPED = {10176, 10210}
 # A read asks for few bytes at first, so that many small reads fit in the download window together.
@@ -88,7 +89,7 @@ class JetStream(JetStreamApi):
         None means a conflict. After a lost ack, a write conflicts with its own first try, so read back.
         """
         try:
-            return await self.store(subject, data, {_EXPECTED: str(expected), **(headers or {})})
+            return await self.store(subject, data, {EXPECTED: str(expected), **(headers or {})})
         except Refused as refusal:
             if refusal.code != api.WRONG_SEQUENCE:
                 raise
@@ -97,7 +98,7 @@ class JetStream(JetStreamApi):
     async def swap_nowait(self, subject: str, data: bytes, expected: int) -> None:
         """`swap` with no ack and no retry. It does nothing if this user may not write the subject."""
         if self.connection.may_publish(subject):
-            await self.connection.publish(subject, data, "", {_EXPECTED: str(expected)})
+            await self.connection.publish(subject, data, "", {EXPECTED: str(expected)})
 
     async def swap_all(self, writes: Sequence[tuple[str, bytes, int]]) -> int | None:
         """`swap` for several subjects of one stream, all or none. Returns the last one's sequence."""
@@ -126,7 +127,7 @@ class JetStream(JetStreamApi):
     async def _send_batch(self, writes: Sequence[tuple[str, bytes, int]]) -> bytes:
         batch, unanswered = secrets.token_hex(12), 0
         for number, (subject, data, expected) in enumerate(writes, 1):
-            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), _EXPECTED: str(expected)}
+            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), EXPECTED: str(expected)}
             if number == len(writes):
                 break
             if (unanswered := unanswered + len(data)) < self.connection.uploads.limit:
@@ -178,7 +179,7 @@ class JetStream(JetStreamApi):
         """Try a write that expects an impossible sequence, since the error names the real one."""
         if self.connection.may_publish(subject):
             try:
-                await self.store(subject, b"", {_EXPECTED: str(2**62)})
+                await self.store(subject, b"", {EXPECTED: str(2**62)})
             except Refused as refusal:
                 if found := re.search(r"wrong last sequence: (\d+)", str(refusal)):
                     return int(found[1])

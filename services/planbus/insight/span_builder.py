@@ -1,6 +1,6 @@
 """Opens and closes the spans of one run. `Timeline` decides when."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,16 +61,16 @@ class SpanBuilder:
         self.causes = _Causes()
         self.closed: list[Span] = []
         self._tasks: dict[Task, Span] = {}
-        self._open_children: Counter[str | None] = Counter()
-        self._names: Counter[str] = Counter()
+        self._open_children: defaultdict[str | None, int] = defaultdict(int)
+        self._names: defaultdict[str, int] = defaultdict(int)
 
     def begin_record(self, at: float) -> None:
         # Two routers' clocks may differ, and no span may end before it began.
         self.now, self.causes, self.closed = max(at, self.now), _Causes(), []
 
     def open(self, id: str, parent: Span | None, kind: Kind, layer: Party | None, **fields: Any) -> Span:
-        self._names[id] += 1
-        if (count := self._names[id]) > 1:
+        count = self._names[id] = self._names[id] + 1
+        if count > 1:
             id = f"{id}~{count}"
         fields.setdefault("start", self.now)
         span = self.spans[id] = Span(
@@ -112,8 +112,10 @@ class SpanBuilder:
         rule: str | None = None,
     ) -> None:
         if end > start:
-            fields = {"name": kind.value, "start": start, "step": of.step, "agent": agent, "rule": rule}
-            self.close(self.open(f"{of.id}/{kind}", of, kind, layer, **fields), "ok", end)
+            name = str(kind)
+            span = self.open(f"{of.id}/{name}", of, kind, layer, name=name, start=start)
+            span.step, span.agent, span.rule = of.step, agent, rule
+            self.close(span, "ok", end)
 
     def span_of(self, task: Task) -> Span:
         """A step's span begins with the first thing that happens to it."""

@@ -20,7 +20,8 @@ from planbus_schemas.outcomes import Cost, Failure
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import name_in, tool_of
 
-_CHANGES_OF_COURSE = (e.PlanAccepted, e.Concluded, e.RunStopping, e.RunEnded)
+_CHANGES_OF_COURSE = {e.PlanAccepted, e.Concluded, e.RunStopping, e.RunEnded}
+_WITHOUT_SPANS = {e.RunDeleted, e.RunRestored, e.RunHosted, e.TimerSet, e.Spent}
 
 
 @dataclass(slots=True)
@@ -83,28 +84,28 @@ class Timeline:
 
     def _add_event(self, event: e.Event, record: e.Record) -> None:
         run, task = self.run, self._task_of(event)
-        if isinstance(event, e.Spent) and event.cost != Cost():
+        if type(event) is e.Spent and event.cost != Cost():
             self._spend(event, task)
-        if run.end or isinstance(event, e.RunDeleted | e.RunRestored | e.RunHosted | e.TimerSet | e.Spent):
+        if run.end or type(event) in _WITHOUT_SPANS:
             return apply(run, event, record.at)
         self._planner.end_idle(event)
         # Endings come first, as some of what an event means is gone from the run once it is applied.
         self._end(event, task)
-        moved = list(run.planning.held) if isinstance(event, e.Continued) else [task] if task else []
+        moved = list(run.planning.held) if type(event) is e.Continued else [task] if task else []
         apply(run, event, record.at)
         self._planner.after_event(event)
         self._begin(event, task, record)
         for each in moved:
             self._builder.close_if_done(each)
-        if isinstance(event, _CHANGES_OF_COURSE):
+        if type(event) in _CHANGES_OF_COURSE:
             self._close_cut_short()
 
     def _task_of(self, event: e.Event) -> Task | None:
-        if isinstance(event, e.Withdrawn):
+        if type(event) is e.Withdrawn:
             return self.run.calls.in_flight[event.call].task
-        if isinstance(event, e.QuestionClosed):
+        if type(event) is e.QuestionClosed:
             return self.run.asker(event.question)
-        key = event.question.step if isinstance(event, e.QuestionAsked) else getattr(event, "step", None)
+        key = event.question.step if type(event) is e.QuestionAsked else getattr(event, "step", None)
         return self.run.tasks.get(key) if key else None
 
     def _spend(self, event: e.Spent, task: Task | None) -> None:
@@ -116,9 +117,15 @@ class Timeline:
 
     def _end(self, event: e.Event, task: Task | None) -> None:
         run, activities, finish = self.run, self._activities, self._activities.finish
+        # Cases are tried in order, so the most frequent events come first.
         match event:
-            case e.Worked() if request := activities.requests.get(event.request):
-                request.work = event.work
+            case e.Dispatched():
+                pass
+            case e.Worked():
+                if request := activities.requests.get(event.request):
+                    request.work = event.work
+            case e.StepSucceeded() | e.StepWoke() if task:
+                finish(task, "ok")
             case e.FactsSeen():
                 for key in event.steps:
                     finish(run.tasks[key], "ok")
@@ -145,8 +152,6 @@ class Timeline:
                 self._fail(task, event.failure, getattr(event, "rule", ""))
             case e.SettleFailed():
                 finish(task, Code.UNKNOWN_OUTCOME.value, event.message)
-            case e.StepSucceeded() | e.StepWoke():
-                finish(task, "ok")
             case e.StepCancelled():
                 finish(task, "cancelled")
             case e.QuestionAsked() if not event.question.child:
@@ -173,6 +178,8 @@ class Timeline:
 
     def _begin(self, event: e.Event, task: Task | None, record: e.Record) -> None:
         match event:
+            case e.Worked() | e.StepSucceeded():
+                pass
             case e.RunStarted():
                 self._start(event, record)
             case e.StepReused():

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import sys
+from functools import cached_property
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
@@ -33,9 +34,21 @@ def install(signal: str, exporters: list[str], role: str) -> Any:
     return None
 
 
+class _Resource(Resource):
+    """An exporter hashes the resource for each span, and the SDK's writes itself as JSON to be hashed."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+
 def _resource(role: str) -> Resource:
     ours = Resource.create({SERVICE_NAME: f"planbus-{role}", SERVICE_INSTANCE_ID: _INSTANCE})
-    return ours.merge(OTELResourceDetector().detect())
+    merged = ours.merge(OTELResourceDetector().detect())
+    return _Resource(merged.attributes, merged.schema_url)
 
 
 def _tracer_provider(exporters: list[Any], resource: Resource) -> Any:

@@ -1,6 +1,7 @@
 """The ids of a run's spans. They follow from its log, so any process can name one before it is exported."""
 
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple
 
 from planbus.runs.state import Run
@@ -14,12 +15,14 @@ class Parent(NamedTuple):
     span_id: str | None
     sampled: bool
 
-    @classmethod
-    def parse(cls, traceparent: str | None) -> "Parent | None":
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def parse(traceparent: str | None) -> "Parent | None":
+        """Cached, since a router reads a run's for each of its requests and records."""
         if not (traceparent := valid_traceparent(traceparent)):
             return None
         _, trace_id, span_id, flags = traceparent.split("-")
-        return cls(trace_id, span_id, bool(int(flags, 16) & 1))
+        return Parent(trace_id, span_id, bool(int(flags, 16) & 1))
 
     @property
     def header(self) -> str:

@@ -53,8 +53,9 @@ def start(role: str, *, only: str | None = None) -> None:
         return
     with _lock:
         for signal in [only] if only else _APIS:
-            provider = None if signal in _in_use else existing_provider(signal) or _new_provider(signal, role)
-            if provider is None:
+            if signal in _in_use:
+                continue
+            if (provider := (theirs := existing_provider(signal)) or _new_provider(signal, role)) is None:
                 continue
             if not _in_use:
                 # Started now, since a thread cannot be started once the interpreter is exiting.
@@ -66,7 +67,7 @@ def start(role: str, *, only: str | None = None) -> None:
             else:
                 from planbus.telemetry.tracer import Tracer
 
-                tracer = Tracer(provider)
+                tracer = Tracer(provider, is_own=provider is not theirs)
 
 
 def existing_provider(signal: str) -> Any:

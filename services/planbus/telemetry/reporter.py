@@ -18,6 +18,7 @@ from planbus.plans.secrets import Mask
 from planbus.telemetry import metrics, providers, run_spans
 from planbus_bus.admin.stats import backlogs
 from planbus_bus.bus import Bus
+from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import wait_for_event
@@ -31,6 +32,10 @@ _CONSUMER = "planbus~telemetry"
 # With no router that reports for this long, what has been missed is left unreported.
 _EXPIRY_SECONDS = 3600
 _MAX_HELD = 512
+# A larger record is not held, but read from the log when its turn comes.
+_MAX_HELD_BYTES = 16 << 10
+# Between this many spans the event loop gets a turn, since it also renews leases.
+_SPANS_A_TURN = 32
 # Together with the spans made for silent workers, these fit the SDK's queue, which drops spans when full.
 _SPANS_AT_ONCE = 512
 _CACHED_RUNS = 2048
@@ -63,7 +68,8 @@ class Reporter:
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
         self._wake = asyncio.Event()
         self._stopping_since: float | None = None
-        self._unflushed = 0
+        self._with_content = False
+        self._unflushed = self._since_turn = 0
         self._flushing_since: float | None = None
 
     @contextlib.asynccontextmanager
@@ -89,6 +95,8 @@ class Reporter:
                 return
 
     def _take(self, delivery: Delivery) -> None:
+        if len(delivery.data) > _MAX_HELD_BYTES:
+            delivery.data = b""
         self._held.append(delivery)
         if self._stopping_since or len(self._held) * 2 >= _MAX_HELD:
             self._wake.set()
@@ -117,12 +125,13 @@ class Reporter:
         return await self._bus.log.is_caught_up(_CONSUMER)
 
     async def _report(self, batch: list[Delivery]) -> None:
-        wanted: dict[str, set[int]] = {}
+        self._with_content = providers.captures_content()
+        wanted: dict[str, dict[int, Delivery]] = {}
         for delivery in batch:
-            wanted.setdefault(delivery.subject, set()).add(delivery.seq)
-        for subject, seqs in wanted.items():
+            wanted.setdefault(delivery.subject, {})[delivery.seq] = delivery
+        for subject, by_seq in wanted.items():
             try:
-                await self._report_run(subject, seqs)
+                await self._report_run(subject, by_seq)
             except Exception as error:
                 if isinstance(error, PlanbusError) and not isinstance(error, UnreadableLog):
                     raise
@@ -131,36 +140,52 @@ class Reporter:
         for delivery in batch:
             await delivery.ack()
 
-    async def _report_run(self, subject: str, seqs: set[int]) -> None:
+    async def _report_run(self, subject: str, by_seq: dict[int, Delivery]) -> None:
         """Also reads the records that other routers report, since a span is built from several."""
         followed = self._runs.pop(subject)
-        if followed is None or followed.seq >= min(seqs):
+        if followed and followed.seq >= min(by_seq):
+            followed = None
+        # Content is masked by what the log holds, so it must come from there too: the run may be deleted.
+        for seq in () if self._with_content else sorted(by_seq):
+            after, shared = (followed.seq, followed.shared) if followed else (0, SharedValues())
+            if (record := await self._bus.log.next_record(by_seq[seq], after, shared)) is None:
+                break
+            followed = followed or _Followed(self._bus.log, record.run_id, shared)
+            followed.apply(seq, record)
+            followed.seq, followed.last = seq, record
+            del by_seq[seq]
+            await self._export(followed, record)
+        if followed is None:
             if (run_id := await self._bus.log.run_id_of(subject)) is None:
                 return
             followed = _Followed(self._bus.log, run_id)
-        async for record in followed.read_new(max(seqs)):
-            if followed.seq in seqs:
-                await self._export(followed, record)
+        if by_seq:
+            async for record in followed.read_new(max(by_seq)):
+                if followed.seq in by_seq:
+                    await self._export(followed, record)
         if not followed.timeline.run.end:
             self._runs.put(subject, followed, followed.timeline.run, followed.shared.memory)
 
     async def _export(self, followed: _Followed, record: Record) -> None:
         ended = followed.ended
+        self._since_turn += len(ended) + 1
+        if self._since_turn > _SPANS_A_TURN:
+            self._since_turn = 0
+            await asyncio.sleep(0)
         if self._metrics:
             self._metrics.add(followed.timeline, record, ended)
         if not ((tracer := providers.tracer) and tracer.sets_ids):
             return
-        if providers.captures_content():
+        if self._with_content:
             if followed.collector is None:
                 followed.collector = SecretCollector(self._bus.log, self._bus.registry, Mask())
             await followed.collector.before_showing(followed.seq, record)
         mask = followed.collector.mask if followed.collector else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):
             chunk = ended[start : start + _SPANS_AT_ONCE]
-            run_spans.export(tracer, followed.timeline, record, chunk, mask)
-            self._unflushed += len(chunk)
-            # Yield to the event loop, which also renews leases.
-            await (self._flush() if self._unflushed >= _SPANS_AT_ONCE else asyncio.sleep(0))
+            self._unflushed += run_spans.export(tracer, followed.timeline, record, chunk, mask)
+            if self._unflushed >= _SPANS_AT_ONCE:
+                await self._flush()
 
     async def _flush(self) -> None:
         if self._unflushed:

@@ -8,9 +8,9 @@ from planbus.insight.timeline import Timeline
 from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.telemetry import names as n
-from planbus.telemetry.ids import span_id_of, work_id
+from planbus.telemetry.ids import Parent, span_id_of, work_id
 from planbus.telemetry.spans import origin_of
-from planbus.telemetry.tracer import Tracer, nanoseconds
+from planbus.telemetry.tracer import Tracer
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 
@@ -24,31 +24,32 @@ _NO_REPLY = (Code.LOST, Code.TIMEOUT, Code.UNKNOWN_OUTCOME, Code.PLANNER_ERROR)
 _MAX_CONTENT = 16_000
 
 
-def export(
-    tracer: Tracer, timeline: Timeline, record: e.Record, ended: list[Span], mask: Mask | None
-) -> None:
-    """`ended` is what `record` ended. Content is exported only with a mask."""
+def export(tracer: Tracer, timeline: Timeline, record: e.Record, ended: list[Span], mask: Mask | None) -> int:
+    """`ended` is what `record` ended. Content is exported only with a mask. Returns the number of spans."""
     run, origin = timeline.run, origin_of(timeline.run)
     if not origin.sampled:
-        return
-    work = {event.request: event.work for event in record.events if isinstance(event, e.Worked)}
+        return 0
+    work = {event.request: event.work for event in record.events if type(event) is e.Worked}
+    count = 0
 
     def emit(name: str, span: Span, id: str, parent: str | None, kind: str, more: dict[str, Any]) -> None:
-        place = origin._replace(span_id=span_id_of(run, parent)) if parent else origin
+        nonlocal count
+        place = Parent(origin.trace_id, span_id_of(run, parent), True) if parent else origin
         attributes = {n.RUN_ID: run.id, n.STEP_ID: span.step, n.WORKER: span.agent, **more}
-        started = tracer.start(name, place, attributes, kind=kind, span_id=id, at=span.start)
+        error = None
         if span.failed:
             message = run.end.error.message if not parent and run.end and run.end.error else span.error
-            tracer.fail(started, span.outcome or "", _masked(mask, message) if message else None)
-        started.end(nanoseconds(span.end))
+            error = span.outcome or "", _masked(mask, message) if message else None
+        tracer.add_ended(name, place, attributes, kind, id, span.start, span.until(0), error)
+        count += 1
 
     for span in ended:
         if span.kind is Kind.WORK or (span.kind in _BRIEF and span.until(0) - span.start < _BRIEF_SECONDS):
             continue
         is_request = span.kind in _CALLS or span.kind in _CONSULTS
-        more = _attributes(timeline, span) | (
-            _content(timeline, record, span, mask) if mask is not None else {}
-        )
+        more = _attributes(timeline, span)
+        if mask is not None:
+            more |= _content(timeline, record, span, mask)
         kind = "CLIENT" if is_request else "INTERNAL"
         emit(_name(run.app, span), span, span_id_of(run, span.id), span.parent, kind, more)
         worked = work.get(span.id)
@@ -62,6 +63,7 @@ def export(
             )
             work_span = timeline.spans.get(f"{span.id}/{Kind.WORK}", span)
             emit(f"{verb} {subject}", work_span, work_id(span.id), span.id, "SERVER", about)
+    return count
 
 
 def _name(app: str, span: Span) -> str:
@@ -92,7 +94,8 @@ def _attributes(timeline: Timeline, span: Span) -> dict[str, Any]:
         layer = run.end.error.layer if run.end and run.end.error else None
     if span.cost and (span.cost.usd or span.cost.tokens):
         found |= {n.USD: span.cost.usd, n.TOKENS: min(span.cost.tokens, 2**63 - 1)}
-    return found | {n.LAYER: layer and str(layer)}
+    found[n.LAYER] = layer and str(layer)
+    return found
 
 
 def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from planbus_schemas.tools import CHECK, FILL
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+    from planbus.telemetry.tracer import Tracer
+
 
 class ActiveSpan:
     """An open span. With telemetry off it holds only the ids."""
@@ -56,6 +58,26 @@ class ActiveSpan:
 REQUEST_SPAN: ContextVar[ActiveSpan | None] = ContextVar("served", default=None)
 
 
+class _Current:
+    """Makes a span the current one, and then ends it. An exception's message may quote an argument, so only
+    its type is recorded.
+    """
+
+    def __init__(self, tracer: "Tracer", started: "Span") -> None:
+        self._tracer, self._started = tracer, started
+
+    def __enter__(self) -> ActiveSpan:
+        self._token = self._tracer.enter(self._started)
+        self._opened = ActiveSpan(*new_trace(), self._started)
+        return self._opened
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            self._opened.fail(type(error).__name__)
+        self._tracer.leave(self._token)
+        self._opened.end()
+
+
 @contextmanager
 def span(
     name: str,
@@ -63,7 +85,6 @@ def span(
     *,
     kind: str = "INTERNAL",
     trace_id: str | None = None,
-    span_id: str | None = None,
 ) -> Iterator[ActiveSpan]:
     """Opens a child of the current span, unless `trace_id` names another trace."""
     trace_id, traceparent = new_trace(trace_id)
@@ -71,13 +92,8 @@ def span(
         yield ActiveSpan(trace_id, traceparent)
         return
     parent = Parent.parse(traceparent) or Parent(trace_id, None, tracer.samples(trace_id))
-    with tracer.current(tracer.start(name, parent, attributes, kind=kind, span_id=span_id)) as started:
-        opened = ActiveSpan(*new_trace(), started)
-        try:
-            yield opened
-        except Exception as error:
-            opened.fail(type(error).__name__)
-            raise
+    with _Current(tracer, tracer.start(name, parent, attributes, kind=kind)) as opened:
+        yield opened
 
 
 @contextmanager
@@ -122,10 +138,16 @@ def _server_span(
     attributes: Mapping[str, Any],
     span_id: str | None = None,
 ) -> Iterator[ActiveSpan]:
+    """Its parent is the request's. A span that was open when the server was started plays no part."""
     with _RequestScope(context, traceparent) as opened:
-        if providers.tracer:
+        if tracer := providers.tracer:
             merged = {names.RUN_ID: context.run_id, names.STEP_ID: context.step, **attributes}
-            with providers.tracer.outside(), span(name, merged, kind="SERVER", span_id=span_id) as opened:
+            parent = Parent.parse(traceparent) or Parent(
+                opened.trace_id, None, tracer.samples(opened.trace_id)
+            )
+            with _Current(
+                tracer, tracer.start(name, parent, merged, kind="SERVER", span_id=span_id)
+            ) as opened:
                 REQUEST_SPAN.set(opened)
                 yield opened
         else:
@@ -214,5 +236,6 @@ def origin_of(run: Run) -> Parent:
 def traceparent_of(run: Run, request: str) -> str | None:
     """The header to send with a request. A router that exports no spans passes on the submitter's."""
     if providers.tracer and providers.tracer.sets_ids:
-        return origin_of(run)._replace(span_id=span_id_of(run, request)).header
+        trace_id, _, sampled = origin_of(run)
+        return Parent(trace_id, span_id_of(run, request), sampled).header
     return run.traceparent

@@ -1,30 +1,40 @@
 """Starts spans with the ids, the parents and the times that planbus gives them."""
 
+import os
+import re
 import secrets
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from copy import copy
-from functools import lru_cache
+from contextvars import Token
+from functools import lru_cache, partial
 from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.context import Context
+from opentelemetry.context import Context, attach, detach
 
 from planbus.telemetry import names
 from planbus.telemetry.ids import Parent
 
+_KINDS = {kind.name: kind for kind in trace.SpanKind}
+_FLAGS = trace.TraceFlags(0), trace.TraceFlags(1)
+
 
 class _Ids:
     def __init__(self, trace_id: str, span_id: str) -> None:
-        self.generate_trace_id = lambda: int(trace_id, 16)
-        self.generate_span_id = lambda: int(span_id, 16)
+        self._trace_id, self._span_id = trace_id, span_id
+
+    def generate_trace_id(self) -> int:
+        return int(self._trace_id, 16)
+
+    def generate_span_id(self) -> int:
+        return int(self._span_id, 16)
 
     def is_trace_id_random(self) -> bool:
         return False
 
 
 class Tracer:
-    def __init__(self, provider: Any) -> None:
+    def __init__(self, provider: Any, *, is_own: bool = False) -> None:
+        """`is_own` says that planbus built the provider, so that it only exports what has ended."""
         self._tracer = provider.get_tracer(names.SCOPE)
         #: The API has no way to choose an id. The SDK's tracer has, and another vendor's may not.
         self.sets_ids = hasattr(self._tracer, "id_generator") and hasattr(self._tracer, "sampler")
@@ -34,6 +44,16 @@ class Tracer:
             from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
             self._always = ALWAYS_ON
+        # Only the SDK's own spans keep to limits that the environment sets.
+        self._hands_over = is_own and not any(
+            re.fullmatch("OTEL_.*ATTRIBUTE.*_LIMIT", each) for each in os.environ
+        )
+        if self._hands_over:
+            from opentelemetry.sdk.trace import ReadableSpan
+            from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+            scope = InstrumentationScope(names.SCOPE)
+            self._ended = partial(ReadableSpan, instrumentation_scope=scope)
 
     def _samples(self, trace_id: str) -> bool:
         if not self.sets_ids:
@@ -58,26 +78,58 @@ class Tracer:
         tracer = self._tracer
         if self.sets_ids:
             # A copy shares the provider's processors, and leaves the provider as its owner made it.
-            tracer = copy(tracer)
-            tracer.id_generator, tracer.sampler = _Ids(parent.trace_id, span_id), self._always
+            tracer = object.__new__(type(tracer))
+            vars(tracer).update(
+                vars(self._tracer), id_generator=_Ids(parent.trace_id, span_id), sampler=self._always
+            )
         span: trace.Span = tracer.start_span(
             name,
             trace.set_span_in_context(_remote(parent), Context()) if parent.span_id else Context(),
-            trace.SpanKind[kind],
+            _KINDS[kind],
             {key: value for key, value in attributes.items() if value is not None},
             start_time=nanoseconds(at),
         )
         return span
 
-    @staticmethod
-    def current(span: trace.Span) -> AbstractContextManager[trace.Span]:
-        """Ends the span on leaving. An exception's message may quote an argument, so none is recorded."""
-        return trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False)
+    def add_ended(
+        self,
+        name: str,
+        parent: Parent,
+        attributes: Mapping[str, Any],
+        kind: str,
+        span_id: str,
+        start: float,
+        end: float,
+        error: tuple[str, str | None] | None,
+    ) -> None:
+        """Exports a span of the past, whose parent is sampled. `error` is a code and a message."""
+        if error or not self._hands_over:
+            span = self.start(name, parent, attributes, kind=kind, span_id=span_id, at=start)
+            if error:
+                self.fail(span, *error)
+            return span.end(nanoseconds(end))
+        # Starting and ending it would cost several times as much.
+        trace_id = int(parent.trace_id, 16)
+        ended = self._ended(
+            name,
+            trace.SpanContext(trace_id, int(span_id, 16), False, _FLAGS[True]),
+            trace.SpanContext(trace_id, int(parent.span_id, 16), True, _FLAGS[True])
+            if parent.span_id
+            else None,
+            attributes={key: value for key, value in attributes.items() if value is not None},
+            kind=_KINDS[kind],
+            resource=self._tracer.resource,
+            start_time=nanoseconds(start),
+            end_time=nanoseconds(end),
+        )
+        self._tracer.span_processor.on_end(ended)
 
     @staticmethod
-    def outside() -> AbstractContextManager[trace.Span]:
-        """Hides a span that was open when a server was started, and that its tasks have inherited."""
-        return trace.use_span(trace.INVALID_SPAN)
+    def enter(span: trace.Span) -> Token[Context]:
+        """Makes it the current span, until `leave`."""
+        return attach(trace.set_span_in_context(span))
+
+    leave = staticmethod(detach)
 
     @staticmethod
     def fail(span: trace.Span, code: str, message: str | None = None) -> None:
@@ -91,4 +143,4 @@ def nanoseconds(seconds: float | None) -> int | None:
 
 def _remote(parent: Parent) -> trace.Span:
     ids = int(parent.trace_id, 16), int(parent.span_id or "0", 16)
-    return trace.NonRecordingSpan(trace.SpanContext(*ids, True, trace.TraceFlags(parent.sampled)))
+    return trace.NonRecordingSpan(trace.SpanContext(*ids, True, _FLAGS[parent.sampled]))
