@@ -154,3 +154,17 @@ async def test_a_process_that_was_given_one_node_fails_over_to_the_others(cluste
         assert connection._client.connected_url.port in [node.port for node in cluster.nodes[1:]]
     finally:
         await connection.close()
+
+
+async def test_a_read_is_whole_though_a_replica_says_that_it_has_no_more(bus, monkeypatch):
+    stream, root = bus.subjects.stream("claim"), bus.subjects.of("claim.test")
+    seqs = [await bus.js.store(f"{root}.{n}", b"x") for n in range(3)]
+    query = bus.js.direct.query
+
+    async def lagging(*args):
+        found = [each for each in (await query(*args))[0] if each.seq < seqs[-1]]
+        return found, {"Status": "204", "Nats-Num-Pending": "0"}
+
+    monkeypatch.setattr(bus.js.direct, "query", lagging)
+    for read in bus.js.read, bus.js.read_sparse:
+        assert [each.seq async for each in read(stream, f"{root}.*")] == seqs

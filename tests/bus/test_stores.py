@@ -10,6 +10,7 @@ from planbus_bus.encoding.blobs import BlobMissing, Blobs
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.subjects import token
 from planbus_bus.transport.address import Address
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_bus.transport.replies import NoReply
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import Unreachable
@@ -212,3 +213,31 @@ def test_any_text_is_one_literal_token_and_none_collide():
     tokens = [token(text) for text in texts]
     assert len(set(tokens)) == len(texts)
     assert not any(set(each) & set(".*> \r\n") or not 0 < len(each) < 2500 for each in tokens)
+
+
+@pytest.mark.parametrize(("count", "size"), [(0, 1), (3, 1), (5, 40_000), (1030, 1)])
+async def test_a_read_is_whole_however_many_replies_it_takes(bus, count, size):
+    stream, root = bus.subjects.stream("claim"), bus.subjects.of("claim.test")
+    messages = [Outgoing(f"{root}.{n % 2}.{n}", b"x" * size) for n in range(2 * count)]
+    await bus.js.store_in_order(messages)
+    wanted = [each.subject for each in messages[::2]]
+    for read in bus.js.read, bus.js.read_sparse:
+        found = [each async for each in read(stream, f"{root}.0.*")]
+        assert [each.subject for each in found] == wanted
+        for skipped in {1, count} if count else ():
+            rest = read(stream, f"{root}.0.*", found[skipped - 1].seq)
+            assert [each.subject async for each in rest] == wanted[skipped:]
+
+
+async def test_a_read_goes_on_when_a_direct_reply_is_cut_short_or_lost(bus, monkeypatch):
+    stream, root = bus.subjects.stream("claim"), bus.subjects.of("claim.test")
+    await bus.js.store_in_order([Outgoing(f"{root}.{n}", b"%d" % n) for n in range(4)])
+    query = bus.js.direct.query
+    for kept in 0, 1:
+
+        async def cut_short(*args, kept=kept):
+            return (await query(*args))[0][:kept], {}
+
+        monkeypatch.setattr(bus.js.direct, "query", cut_short)
+        for read in bus.js.read, bus.js.read_sparse:
+            assert [each.data async for each in read(stream, f"{root}.*")] == [b"0", b"1", b"2", b"3"]

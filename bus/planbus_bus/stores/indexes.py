@@ -112,7 +112,8 @@ class Indexes(Component):
             found.append(stored)
             if len(found) >= _READ_SINGLY:
                 count, size = end - stored.seq, self._connection.downloads.limit
-                found += await js.direct.batch(self._stream, subject, stored.seq, count, size, _MAX_ENTRIES)
+                more, _ = await js.direct.batch(self._stream, subject, stored.seq, count, size, _MAX_ENTRIES)
+                found += more
             after = found[-1].seq
         return [stored for stored in found if stored.seq <= end]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from planbus_bus.transport import api
 from planbus_bus.transport.api import JetStreamApi, Refused, RetryBudget, Stored, decode_ack
 from planbus_bus.transport.connection import Connection, Headers
-from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet, parse_stored
+from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet, is_complete, parse_stored
 from planbus_bus.transport.replies import NoReply, TimedOut
 from planbus_schemas.errors import Unreachable
 
@@ -22,7 +22,7 @@ EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 # An atomic batch that lost a message, or met the server's limit on open batches.
 _BATCH_DROPPED = {10176, 10210}
 # A read asks for few bytes at first, so that many small reads fit in the download window together.
-_FIRST_BYTES = 64 << 10
+_FIRST_BYTES = 16 << 10
 _READS_AT_ONCE = 32
 # How long a replica is given to catch up, where the leader cannot be asked.
 _LAG_SECONDS = 3.0
@@ -217,15 +217,46 @@ class JetStream(JetStreamApi):
     ) -> AsyncIterator[Stored]:
         """Every message after `after`. Replicas supply most, but only the leader's reply can end the read."""
         size = _FIRST_BYTES
+        # A single server is its own leader, so its direct reply can end the read.
+        while after < up_to and self.direct.is_current(stream):
+            found, is_all = await self.direct.batch(stream, subject, after, up_to - after, size)
+            for stored in found:
+                if stored.seq > up_to:
+                    return
+                yield stored
+                after = stored.seq
+            if is_all:
+                return
+            if not found:
+                break
+            size = min(4 * size, self.connection.downloads.limit)
         while after < up_to and (first := await self.next(stream, subject, after)) and first.seq <= up_to:
             yield first
             after = first.seq
-            for stored in await self.direct.batch(stream, subject, after, up_to - after, size):
+            for stored in (await self.direct.batch(stream, subject, after, up_to - after, size))[0]:
                 if stored.seq > up_to:
                     return
                 yield stored
                 after = stored.seq
             size = min(4 * size, self.connection.downloads.limit)
+
+    async def read_sparse(
+        self, stream: str, subject: str, after: int = 0, newest: Stored | None = None
+    ) -> AsyncIterator[Stored]:
+        """`read` of a wildcard that matches few of a stream's subjects, which have one message each.
+
+        For `read` the server would scan all the messages in between, and here it looks the subjects up.
+        `newest` is the wildcard's `last`, if the caller has read it.
+        """
+        if (newest := newest or await self.last(stream, subject)) is None or newest.seq <= after:
+            return
+        for stored in await self.direct.last_of_each(stream, subject, after, 4 * _FIRST_BYTES):
+            yield stored
+            after = stored.seq
+        # The reply was too long, or came from a replica that lags.
+        if after < newest.seq:
+            async for stored in self.read(stream, subject, after):
+                yield stored
 
     async def last_of_each(self, stream: str, subjects: list[str], up_to: int = 0) -> list[Stored] | None:
         """Each subject's last message as of a sequence. None if more than the server's 1,024 match."""
@@ -243,11 +274,11 @@ class JetStream(JetStreamApi):
             for stored in more:
                 # This replaces any older message that a lagging replica gave for the subject.
                 found[stored.subject], after = stored, stored.seq
-            status = end.get("Status")
-            if status == "413":
+            if end.get("Status") == "413":
                 return None
-            complete = status == "404" or (status == "204" and end.get("Nats-Num-Pending") == "0")
-            if complete and not (clustered and await self._leader_has_more(stream, subjects, after, up_to)):
+            if is_complete(end) and not (
+                clustered and await self._leader_has_more(stream, subjects, after, up_to)
+            ):
                 return sorted(found.values(), key=lambda stored: stored.seq)
             up_to = up_to or int(end.get("Nats-UpTo-Sequence", 0))
             if not more:
