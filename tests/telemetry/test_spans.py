@@ -4,14 +4,19 @@ import json
 
 import pytest
 from opentelemetry import trace
-from opentelemetry.sdk.trace import sampling
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from pydantic import SecretStr
 
 import planbus
 from planbus import Answer, App, Context, Plan, Step
 from planbus.router.poison_runs import _end_without_replay
-from planbus.telemetry import exporters, names, providers
+from planbus.telemetry import exporters, names, providers, reporter
+from planbus.telemetry.ids import Parent
 from planbus.telemetry.spans import chat_span, count_tokens
+from planbus.telemetry.tracer import Tracer
 from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.outcomes import RunError
@@ -247,3 +252,32 @@ async def test_a_run_that_is_ended_without_a_replay_still_gets_its_span(host, ap
         )
     [root] = [span for span in host.spans() if span.name == "invoke_agent default"]
     assert root.trace_id == run.trace_id and "internal" in root.attributes.values()
+
+
+@pytest.mark.parametrize("limit", [None, "3"])
+@pytest.mark.parametrize("parent", [None, "00f067aa0ba902b7"])
+def test_a_span_of_the_past_is_exported_alike_with_and_without_the_shortcut(monkeypatch, parent, limit):
+    if limit:
+        monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", limit)
+    provider = TracerProvider(resource=exporters._resource("router"), shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter := InMemorySpanExporter()))
+    place, attributes = Parent(CALLER[3:35], parent, True), {"text": "a long one", "n": 1, "absent": None}
+    for is_own in True, False:
+        Tracer(provider, is_own=is_own).add_ended(
+            "call", place, attributes, "CLIENT", "ab" * 8, 1.5, 2.5, None
+        )
+    short, long = (encode_spans([span]) for span in exporter.get_finished_spans())
+    assert short == long
+
+
+@pytest.mark.parametrize(("size", "reads"), [(1, False), (20_000, True)])
+async def test_the_log_is_read_again_only_for_a_record_that_was_not_held(
+    host, app, client, monkeypatch, size, reads
+):
+    read, read_new = [], reporter._Followed.read_new
+    monkeypatch.setattr(reporter._Followed, "read_new", lambda *args: read.append(1) or read_new(*args))
+    steps = step("a", "echo", text="${input.text}"), step("b", "echo", text="b", after=["a"])
+    async with app.serve():
+        await (await client.submit(plan=plan(*steps), input={"text": "x" * size})).result(30)
+    made = [span.name for span in host.spans() if span.name.startswith(("step", "invoke_agent"))]
+    assert (made, bool(read)) == (["step a", "step b", "invoke_agent default"], reads)

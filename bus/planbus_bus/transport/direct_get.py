@@ -88,9 +88,8 @@ class DirectGet:
 
     async def last_of_each(self, stream: str, subject: str, after: int, max_bytes: int) -> list[Stored]:
         """In order, the matching subjects' last messages that follow `after`. It may end early."""
-        return (await self._try(stream, {"seq": after + 1, "multi_last": [subject], "max_bytes": max_bytes}))[
-            0
-        ]
+        query = {"seq": after + 1, "multi_last": [subject], "max_bytes": max_bytes}
+        return (await self._try(stream, query))[0]
 
     async def _try(self, stream: str, query: dict[str, Any]) -> tuple[list[Stored], dict[str, str]]:
         if time.monotonic() < self._avoid_until:
