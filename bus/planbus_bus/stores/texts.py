@@ -24,7 +24,7 @@ class Texts(Component):
     async def read(self, run_id: str, after: int) -> AsyncIterator[tuple[int, Streamed]]:
         """Each segment with a position to go on from. One that is written again has a later position."""
         subject = f"{self._subjects.of('claim.text')}.*.{token(run_id)}.>"
-        async for stored in self._js.read(self._stream, subject, after):
+        async for stored in self._js.read_sparse(self._stream, subject, after):
             try:
                 piece = (await self._codec.decode(stored.data, Envelope)).payload
                 if not isinstance(piece, Streamed):

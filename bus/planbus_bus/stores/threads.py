@@ -75,7 +75,7 @@ class Threads(Component):
             return
         if message_id and (known := await self._js.last(self._stream, self._messages(thread, message_id))):
             after = known.seq
-        async for stored in self._js.read(self._stream, self._messages(thread), after, newest.seq):
+        async for stored in self._js.read_sparse(self._stream, self._messages(thread), after, newest):
             try:
                 yield (await self.open(stored))[1]
             except MalformedMessage:
@@ -123,7 +123,8 @@ class Threads(Component):
     async def entries(self, thread: str, after: int = 0) -> AsyncGenerator[ThreadEntry, None]:
         """Those whose position is greater than `after`."""
         start = after > 0 and await self._js.last(self._stream, self._entries(thread, position=after))
-        async for stored in self._js.read(self._stream, self._entries(thread), start.seq if start else 0):
+        seq = start.seq if start else 0
+        async for stored in self._js.read_sparse(self._stream, self._entries(thread), seq):
             if (entry := self._decode(stored)) and entry.position > after:
                 yield entry
 
@@ -139,7 +140,7 @@ class Threads(Component):
         if (thread := thread_of(run_id)) is None:
             return
         entries, newest = self._entries(thread, _suffix(run_id)), 0
-        async for entry in self._js.read(self._stream, entries):
+        async for entry in self._js.read_sparse(self._stream, entries):
             message_id, newest = text_of(entry.subject.rpartition(".")[2]), entry.seq
             stored = message_id and await self._js.last(self._stream, self._messages(thread, message_id))
             # If the entry has gone meanwhile, this is a new message that uses the id again.
