@@ -25,7 +25,9 @@ import common
 import planbus
 
 HERE = Path(__file__).parent
-TENANTS, WRITE_EVERY, OPENED_AT_ONCE, WARM_UP_S = 10, 4, 32, 2
+TENANTS, WRITE_EVERY, OPENED_AT_ONCE = 10, 4, 32
+# A run's timer fires after 30 s even if the run has ended, so the load is steady only from then on.
+WARM_UP_S = 31
 #: What the model and the tool take of a turn, and of the time to its first word.
 OWN_TURN_S, OWN_FIRST_WORD_S = 2 * MODEL_S + TOOL_S, MODEL_S + TOOL_S + FIRST_PIECE_S
 
@@ -105,7 +107,7 @@ async def measure(nats: Broker, processes: dict[str, Process], args: argparse.Na
         users = Users(client, args.threads)
         for _ in range(args.earlier):
             await users.greet()
-        await users.talk(args.rate, WARM_UP_S)
+        await users.talk(args.rate, args.warm_up)
         with meter:
             times = await users.talk(args.rate, args.seconds)
     cost = meter.per_step(len(times))
@@ -126,8 +128,9 @@ def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     cli.add_argument("--threads", type=common.positive, default=1000, help="conversations that are open")
     cli.add_argument("--earlier", type=common.positive, default=1, help="greetings that open each thread")
-    cli.add_argument("--rate", type=common.positive, default=12, help="turns that begin each second")
-    cli.add_argument("--seconds", type=common.positive, default=30, help="for how long turns begin")
+    cli.add_argument("--rate", type=common.positive, default=10, help="turns that begin each second")
+    cli.add_argument("--warm-up", type=float, default=WARM_UP_S, help="seconds of turns that do not count")
+    cli.add_argument("--seconds", type=common.positive, default=25, help="seconds of turns that count")
     cli.add_argument("--profile", choices=["client", "router", "executor", "planner"], help="by CPU time")
     stacks = Path(tempfile.gettempdir(), "planbus-stacks.txt")
     cli.add_argument("--stacks", type=Path, default=stacks, help="where --profile writes every sample")
