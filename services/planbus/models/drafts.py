@@ -6,6 +6,7 @@ from planbus.models.chat import TextSink
 
 # What follows one of these may be reasoning, a call in text or a reference, so it waits for the parser.
 _MARKS = ("<think", "<tool_", "${", '{"name"')
+_STARTS = tuple(mark[:size] for mark in (*_MARKS, "```") for size in range(1, len(mark)))
 _STOP = re.compile("|".join([r"\A(?:[{\[]|```)", *map(re.escape, _MARKS)]))
 
 
@@ -27,8 +28,9 @@ class Draft:
         if stop := _STOP.search(text, max(self._sent - 1, 0)):
             self._stopped, end = True, stop.start()
         else:
-            starts = (mark[:size] for mark in (*_MARKS, "```") for size in range(1, len(mark)))
-            end = len(text) - max((len(each) for each in starts if text.endswith(each)), default=0)
+            end = len(text)
+            if text.endswith(_STARTS):
+                end -= max(len(each) for each in _STARTS if text.endswith(each))
         if more := text[self._sent : end].rstrip():
             self._sent += len(more)
             self._sink.write(more)
