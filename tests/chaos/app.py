@@ -29,8 +29,8 @@ def _introduce(gate, bus, holder, *more, init=Admission.__init__, **named):
 Admission.__init__ = _introduce
 
 
-async def dawdle():
-    await asyncio.sleep(random.uniform(0, 0.15))
+async def dawdle(scale=1):
+    await asyncio.sleep(random.uniform(0, 0.15) * scale)
 
 
 @app.tool(effect="read")
@@ -56,10 +56,12 @@ async def count(name: str, counter: str, seen: str, ctx: Context) -> int:
 
 
 async def act(tool, name, usd):
+    """Nearly all charges are quick, so they are direct calls. The other effects go through the queue."""
     ledger.note("start", name, tool=tool, usd=usd)
-    await dawdle()
+    scale = 0.03 if tool == "charge" and random.random() < 0.97 else 1
+    await dawdle(scale)
     ledger.note("effect", name, tool=tool, usd=usd, receipt=(receipt := secrets.token_hex(6)))
-    await dawdle()
+    await dawdle(scale)
     return receipt
 
 

@@ -109,7 +109,7 @@ class People:
         while question := (run := await handle._run.read()).questions.get(question_id):
             call = run.tasks[question.step].last_call
             claim = await self.client._bus.claims.find(call.pool, run_id, call.call)
-            dead = self.stage.is_dead(claim.holder)
+            dead = self.stage.is_dead(call.executor or claim.holder)
             if effects := self.ledger.find("effect", name):
                 return {"outcome": "succeeded", "value": effects[0]["receipt"]}
             if dead:

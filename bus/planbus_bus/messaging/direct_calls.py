@@ -23,7 +23,7 @@ from planbus_bus.transport.nats_patches import inline_handler
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import CallResult, Envelope
 
-#: On a result: the tool's latest calls were quick and had not queued.
+#: On a result: the tool's latest calls were quick.
 QUICK_HEADER = "Planbus-Direct"
 #: On a message to an executor that is not a call. Its value is `PROBE` or `RECORDED`.
 KIND_HEADER, PROBE, RECORDED = "Planbus-Kind", "probe", "recorded"

@@ -12,9 +12,11 @@ from planbus_bus.transport.tasks import Tasks
 
 # A call that finds no slot for this long goes to the queue, where any executor may take it.
 _SLOT_WAIT_SECONDS = 0.1
-# A call that had not queued and took no longer than this scores 1, and any other loses `_STREAK`. From that
-# score on, routers call directly. It can rise higher, so that one stall of the process does not end that.
+# A quick call scores 1, and any other loses `_STREAK`. From that score on, routers call directly. It can rise
+# higher, so that one stall of the process does not end that.
 _QUICK_SECONDS, _STREAK, _MAX_SCORE = 0.02, 8, 32
+# A call that had queued must be quicker still. Otherwise the slots may be what it had waited for.
+_QUEUED_SHARE = 0.1
 _QUICK = {QUICK_HEADER: "1"}
 
 
@@ -93,8 +95,8 @@ class FastPath:
         self.slots.size = size
         self._queue.slots = max(0, size - len(self._slow))
 
-    def record_duration(self, seconds: float) -> None:
-        change = 1 if seconds < _QUICK_SECONDS else -_STREAK
+    def record_duration(self, seconds: float, *, queued: bool = False) -> None:
+        change = 1 if seconds < _QUICK_SECONDS * (_QUEUED_SHARE if queued else 1) else -_STREAK
         self._score = min(max(self._score + change, 0), _MAX_SCORE)
 
     def headers(self) -> dict[str, str] | None:

@@ -180,21 +180,23 @@ class Pool:
         job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)
         context.running[call.id] = job, call
         grace = _DIRECT_SECONDS if isinstance(delivery, DirectDelivery) else FRESH_SECONDS
-        may_be_quick = self._admission.fresh(call) and not self.tool.isolated
+        queued = not self._admission.fresh(call)
         try:
             if self._admission.must_stop(call.id):
                 interrupt(job, call)
             if not claimed and timeout > grace:
                 timeout -= grace
                 if not await self._ends_soon(job, grace):
-                    self._fast_path.record_duration(invocation.seconds)
+                    if invocation.seconds:
+                        self._fast_path.record_duration(invocation.seconds)
                     if isinstance(delivery, DirectDelivery):
                         await self._fast_path.hand_over(delivery)
                     else:
                         # A slow read claims late, so that a cancel or a redelivery learns that it began.
                         await self._admission.claim(delivery, request.to, request.run_id or "", call)
             if await _ends(job, timeout):
-                self._fast_path.record_duration(invocation.seconds if may_be_quick else math.inf)
+                seconds = math.inf if self.tool.isolated else invocation.seconds
+                self._fast_path.record_duration(seconds, queued=queued)
                 await backend.finish_text(job.result.result())
                 await self._report(request, job.result.result(), "result", began, delivery)
             else:

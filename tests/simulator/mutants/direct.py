@@ -47,9 +47,12 @@ MUTANTS = {
         RACES,
         breaks=(3, 7),
     ),
-    "probe-fences-nothing": Mutant(
-        "An executor never starts a direct call that it has said is unstarted.",
-        [instead(RECEIVER, 'self.set(call, state := "unstarted", sent_at)', 'state = "unstarted"')],
+    "late-direct-call-starts": Mutant(
+        "An executor starts no direct call that is stale, or that it has said is unstarted.",
+        [
+            instead(RECEIVER, 'self.set(call, state := "unstarted", sent_at)', 'state = "unstarted"'),
+            instead("planbus.executor.admission", "is_late = not self.fresh(call) or", "is_late ="),
+        ],
         RACES,
         breaks=(3, 7),
     ),
@@ -80,7 +83,7 @@ MUTANTS = {
     "slot-awaited-for-ever": Mutant(
         "A turn that leaves a task for a slot, and that no turn follows, sets the run's timer to now.",
         [instead(WATCHDOG, "if turn.awaits_slots and not is_followed:", "if False:")],
-        READS,
+        RACES,
         breaks=(2,),
     ),
     "ack-between-direct-calls": Mutant(
