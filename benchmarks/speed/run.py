@@ -27,7 +27,7 @@ from planbus_bus.embedded.binary import find_server
 
 PEERS_PYTHON = servers.PEERS / "bin" / "python"
 _TINY = ["--steps=5", "--runs=4", "--width=20", "--samples=1", "--seconds=1"]
-_TINY_CHAT = ["--threads=20", "--rate=4", "--seconds=1"]
+_TINY_CHAT = ["--threads=20", "--rate=4", "--warm-up=0", "--seconds=1"]
 _CELL_SECONDS = 180
 
 Cell = tuple[Row, str]
