@@ -1,9 +1,9 @@
 """A policy's budgets over time, and what the router's core is told of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+from msgspec import Struct
 from pydantic import Field, model_validator
 
 from planbus.common.config import StrictModel
@@ -35,6 +35,14 @@ class Budget(StrictModel):
         check_principal(self.principal)
         return self
 
+    def caps(self, name: str) -> "list[Cap]":
+        limits = ((unit, getattr(self, unit)) for unit in UNITS)
+        return [
+            Cap(f"{name}.{unit}", self.per, self.window, unit, most)
+            for unit, most in limits
+            if most is not None
+        ]
+
 
 def amount_text(unit: str, value: float) -> str:
     return dollars(value) if unit == "usd" else f"{value:,.0f} {unit[:-1] if value == 1 else unit}"
@@ -60,8 +68,7 @@ class Cap(NamedTuple):
         return f"{self.amount(self.limit)} per {self.window}{whose} ({self.rule})"
 
 
-@dataclass(slots=True, frozen=True)
-class Balance:
+class Balance(Struct, frozen=True):
     """A cap in its present window. The amounts are of all runs but the one that it was made for."""
 
     cap: Cap

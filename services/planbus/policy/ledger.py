@@ -10,7 +10,7 @@ from typing import Any
 from planbus.common.json_values import digest
 from planbus.policy.budgets import Balance, Balances, Cap, Window
 from planbus.policy.principals import group_of
-from planbus.runs.usage import add_use, least_of, most_of
+from planbus.runs.usage import NO_USE, add_use, least_of, most_of
 from planbus_schemas.budgets import RunUsage, Use
 from planbus_schemas.names import TENANT
 
@@ -32,10 +32,11 @@ def window_at(window: Window, at: float) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=1024)
-def _start_of(window: Window, minute: int) -> float:
-    return window_at(window, minute)[0]
+def _window_of(window: Window, minute: int) -> tuple[float, float]:
+    return window_at(window, minute)
 
 
+@lru_cache(maxsize=64)
 def utc_text(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
@@ -90,14 +91,14 @@ class Ledger:
                 self._repriced.add(pool)
 
     def _count(self, nonce: str, entry: RunUsage, sign: int) -> None:
-        starts = [(each, w, _start_of(w, each.at)) for each in entry.spending for w in self.windows]
+        starts = [(each, w, _window_of(w, each.at)[0]) for each in entry.spending for w in self.windows]
         for group in _groups(entry):
             for each, window, start in starts:
                 total = self._totals[group, window, start]
                 total.used = add_use(total.used, each.used, sign)
                 if each is entry.spending[-1]:
                     total.learn(entry.prices)
-            if entry.reserved != Use():
+            if entry.reserved != NO_USE:
                 self._reserved[group] = add_use(self._reserved.get(group, Use()), entry.reserved, sign)
             if entry.probes:
                 probing = self._probing.setdefault(group, set())
@@ -115,21 +116,21 @@ class Ledger:
         while self._repriced:
             pool = self._repriced.pop()
             self._highest[pool] = most_of(*self._prices[pool])
-        return Balances(
-            tuple(self.balance(cap, group_for(cap, principal), now, nonce) for cap in caps), self._highest
-        )
+        each = [self.balance(cap, group_for(cap, principal), now, nonce) for cap in caps]
+        return Balances(tuple(each), self._highest)
 
     def balance(self, cap: Cap, group: Group, now: float, nonce: str = "") -> Balance:
-        start, end = window_at(cap.window, now)
+        start, end = _window_of(cap.window, int(now - now % 60))
         total = self._totals.get((group, cap.window, start)) or _Total()
-        used, reserved = total.used, self._reserved.get(group, Use())
+        used, reserved = total.used, self._reserved.get(group, NO_USE)
         if (own := self.entries.get(nonce)) and group in _groups(own):
-            reserved = add_use(reserved, own.reserved, -1)
+            if own.reserved != NO_USE:
+                reserved = add_use(reserved, own.reserved, -1)
             for each in own.spending:
                 used = add_use(used, each.used, -1) if start <= each.at < end else used
         probes: dict[str, float] = {}
-        for other in self._probing.get(group, set()) - {nonce}:
-            for pool, at in self.entries[other].probes.items():
+        for other in self._probing.get(group, ()):
+            for pool, at in self.entries[other].probes.items() if other != nonce else ():
                 probes[pool] = max(at, probes.get(pool, at))
         unit = cap.unit
         return Balance(

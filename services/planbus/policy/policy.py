@@ -14,7 +14,7 @@ from planbus.common.config import ArgsSchema, parse_strict
 from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
 from planbus.common.text import preview, suggest
-from planbus.policy.budgets import UNITS, Budget, Cap
+from planbus.policy.budgets import Budget, Cap
 from planbus.policy.invisible import refuse_invisible
 from planbus.policy.principals import check_principal, group_of, has_entries
 from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
@@ -306,15 +306,17 @@ class Policy(Settings):
     def caps(self, principal: Mapping[str, Any]) -> list[Cap]:
         """For each `per`, window and unit, the first budget that is for this principal, or nearly so."""
         found: dict[object, Cap] = {}
-        for index, each in enumerate(self.budgets):
-            if not (verdict := has_entries(principal, each.principal, exactly=False)):
-                continue
-            for unit in UNITS:
-                if (limit := getattr(each, unit)) is not None:
+        for wanted, caps in self._caps:
+            if verdict := wanted is None or has_entries(principal, wanted, exactly=False):
+                for cap in caps:
                     # One that it only nearly matches binds it, and hides no later one.
-                    key = (each.per, each.window, unit) if verdict is True else (index, unit)
-                    found.setdefault(key, Cap(f"budgets[{index}].{unit}", each.per, each.window, unit, limit))
+                    found.setdefault((cap.per, cap.window, cap.unit) if verdict is True else cap.rule, cap)
         return list(found.values())
+
+    @cached_property
+    def _caps(self) -> list[tuple[dict[str, Any] | None, list[Cap]]]:
+        """For each budget, its `principal` and its caps."""
+        return [(each.principal, each.caps(f"budgets[{index}]")) for index, each in enumerate(self.budgets)]
 
     def quotas(self, case: RuleInput) -> tuple[Quota, ...]:
         """The call's limits from rules with `per`. For each key and setting, the first match holds."""

@@ -96,7 +96,9 @@ def _candidates(stored: Stored, run: Submit, *, lapsed: bool = False) -> Iterato
 def select(stored: Stored, run: Submit) -> Choice:
     if not stored and run.policy is None:
         return _DEFAULT
-    return next((Choice(row.name, policy) for row, policy in _candidates(stored, run)), _DEFAULT)
+    for row, policy in _candidates(stored, run):
+        return Choice(row.name, policy)
+    return _DEFAULT
 
 
 def retention_order(stored: Stored, run: Submit) -> list[PolicyData]:

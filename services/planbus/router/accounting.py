@@ -63,7 +63,7 @@ class LedgerView:
         return min(window_at(each, time.time())[0] for each in windows) - _MARGIN_SECONDS
 
     async def refresh(self, caps: Sequence[Cap], max_age: float) -> None:
-        since, windows = time.monotonic() - max_age, frozenset(cap.window for cap in caps)
+        since, windows = time.monotonic() - max_age, frozenset([cap.window for cap in caps])
         if self._read_at > since and windows <= self.ledger.windows:
             return
         async with self._lock:
@@ -116,14 +116,17 @@ class Account:
 
     async def balances(self, run: Run, submission: Submit, policy: Policy) -> Balances:
         """Await nothing between this and `reserve`, or this router's runs may take the same money."""
-        if not (caps := policy.caps(submission.principal)):
+        return await self._balances(run, submission, policy.caps(submission.principal))
+
+    async def _balances(self, run: Run, submission: Submit, caps: Sequence[Cap]) -> Balances:
+        if not caps:
             return NO_BALANCES
         await self._view.refresh(caps, _FRESH_SECONDS)
         return self._view.ledger.balances(caps, submission.principal, run.nonce, time.time())
 
     def _last(self, run: Run) -> tuple[int, RunUsage]:
-        known = [each for each in (self._stored, self._view.stored.get(run.nonce)) if each]
-        return max(known, key=lambda each: each[0], default=(0, RunUsage()))
+        own, seen = self._stored, self._view.stored.get(run.nonce)
+        return seen if own and seen and seen[0] > own[0] else own or seen or (0, RunUsage())
 
     async def _swap(self, run: Run, entry: RunUsage, records: int, version: int) -> bool:
         entry = replace(entry, at=round(time.time(), 3), records=records)
@@ -165,14 +168,16 @@ class Account:
         if not (caps or run.usage.spent != Cost() or audit) or not run.nonce:
             return
         audited = self._last(run)[0]
-        balances = await self.balances(run, run.submission, policy)
+        balances = await self._balances(run, run.submission, caps)
         if time.monotonic() > self._reserved_at + _AUDIT_SECONDS / 2 or not (self._stored or caps):
             # An audit may have removed the reservation of a router that was frozen before its append.
             self._stored, self._reserved_at = await self._bus.usage.get(run.nonce), float("inf")
         is_last = audit or (run.end and not run.calls.in_flight)
         while True:
             version, stored = self._last(run)
-            entry = settled(stored, entry_of(run, caps, balances))
+            if (entry := entry_of(run, caps, balances)) == _bare(stored):
+                return
+            entry = settled(stored, entry)
             if _bare(entry) == _bare(stored) or (stored.records > history.records and not is_last):
                 return
             if await self._swap(run, entry, history.records, audited if audit else version) or audit:

@@ -8,7 +8,7 @@ from planbus.policy.budgets import Balances, Cap
 from planbus.policy.ledger import group_for
 from planbus.router.core.balances import claim_of
 from planbus.runs.state import Run
-from planbus.runs.usage import add_use, most_of
+from planbus.runs.usage import NO_USE, add_use, most_of
 from planbus_schemas.budgets import RunUsage, Spending, Use
 from planbus_schemas.names import TENANT, principal_value
 
@@ -18,15 +18,18 @@ _HOUR = 3600
 def entry_of(run: Run, caps: Sequence[Cap], balances: Balances) -> RunUsage:
     """It is empty for a run that no budget counts and that has cost nothing, so most runs store none."""
     claim, usage, principal = claim_of(run, balances), run.usage, run.submission.principal
-    has_cost = any(use.usd or use.tokens for use in usage.own.values())
-    holds = bool(claim.probes) or claim.reserved != Use()
-    counted = usage.own and any(cap.unit == "runs" for cap in caps)
-    if not (has_cost or holds or counted or (caps and usage.own_prices)):
+    holds = bool(claim.probes) or claim.reserved != NO_USE
+    if not (
+        holds
+        or (caps and usage.own_prices)
+        or (usage.own and any(cap.unit == "runs" for cap in caps))
+        or any(use.usd or use.tokens for use in usage.own.values())
+    ):
         return RunUsage()
     return RunUsage(
         app=run.app,
         tenant=principal_value(principal, TENANT),
-        groups=dict(group_for(cap, principal) for cap in caps if cap.per not in (None, TENANT)),
+        groups=dict([group_for(cap, principal) for cap in caps if cap.per not in (None, TENANT)]),
         spending=_spending(run),
         prices=dict(usage.own_prices),
         reserved=claim.reserved,
@@ -37,11 +40,12 @@ def entry_of(run: Run, caps: Sequence[Cap], balances: Balances) -> RunUsage:
 
 def _spending(run: Run) -> tuple[Spending, ...]:
     """Minutes before the last hour with any use are merged, which bounds the entry of a long run."""
-    last, merged = max((at for at, _ in run.usage.own), default=0), dict[tuple[int, str], Use]()
+    last, _ = max(run.usage.own, default=(0, ""))
+    merged: dict[tuple[int, str], Use] = {}
     for (at, model), use in run.usage.own.items():
         key = at if at // _HOUR == last // _HOUR else at - at % _HOUR, model
-        merged[key] = add_use(merged.get(key, Use()), use)
-    return tuple(Spending(at, use, model) for (at, model), use in sorted(merged.items()))
+        merged[key] = add_use(merged.get(key, NO_USE), use)
+    return tuple([Spending(at, use, model) for (at, model), use in sorted(merged.items())])
 
 
 def total_of(entry: RunUsage) -> Use:

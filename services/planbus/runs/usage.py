@@ -10,6 +10,7 @@ from planbus_schemas.outcomes import Cost
 
 #: After this many calls, a pool's highest cost so far is taken as the cost of its next call.
 SAMPLE = 5
+NO_USE = Use()
 
 
 @dataclass(slots=True, eq=False)
@@ -79,15 +80,21 @@ def add_cost(cost: Cost, usd: float, tokens: int) -> Cost:
 
 
 def add_use(a: Use, b: Use, times: int = 1) -> Use:
-    return Use(round(a.usd + times * b.usd, 9), a.tokens + times * b.tokens, a.runs + times * b.runs)
+    # Rounding is slow, and most calls are free.
+    usd = a.usd + times * b.usd
+    return Use(usd and round(usd, 9), a.tokens + times * b.tokens, a.runs + times * b.runs)
 
 
 def most_of(*uses: Use) -> Use:
-    return uses[0] if len(uses) == 1 else Use(*map(max, *map(astuple, uses)))
+    return uses[0] if _are_equal(uses) else Use(*map(max, *map(astuple, uses)))
 
 
 def least_of(*uses: Use) -> Use:
-    return uses[0] if len(uses) == 1 else Use(*map(min, *map(astuple, uses)))
+    return uses[0] if _are_equal(uses) else Use(*map(min, *map(astuple, uses)))
+
+
+def _are_equal(uses: tuple[Use, ...]) -> bool:
+    return uses.count(uses[0]) == len(uses)
 
 
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:

@@ -4,7 +4,7 @@ The core only reads `turn.balances`. The shell stores what `claim_of` gives befo
 drops the turn if `still_fits` finds that another router has taken the money meanwhile.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus.runs.fills import Fill
 from planbus.runs.state import Run
-from planbus.runs.usage import add_use, least_of, most_of
+from planbus.runs.usage import NO_USE, add_use, least_of, most_of
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Demand, Use
 from planbus_schemas.codes import Code
@@ -25,7 +25,6 @@ PROBE_SECONDS = 10.0
 _POLL = Retries(backoff=0.1, max_backoff=5.0, jitter=0.5)
 # A child run reserves for its own calls.
 _FREE = (RUN, CHECK, RULE)
-_NOTHING = Use()
 
 
 class Claim(NamedTuple):
@@ -47,13 +46,13 @@ def _known(run: Run, balances: Balances, demand: Demand) -> Use | None:
 
 def _expected(run: Run, balances: Balances, demand: Demand) -> Use | None:
     """What to reserve for one call, or None for a probe. Others' calls are the last thing to go by."""
-    if demand.pool.endswith(_FREE) or all(each.cap.unit == "runs" for each in balances.each):
-        return Use()
+    if demand.pool.endswith(_FREE) or {each.cap.unit for each in balances.each} <= {"runs"}:
+        return NO_USE
     known, others = _known(run, balances, demand), balances.prices.get(demand.pool)
     if known is None or others is None:
         return known or others
     # An estimate may have one unit and not the other.
-    return Use(known.usd or others.usd, known.tokens or others.tokens) if known != _NOTHING else known
+    return Use(known.usd or others.usd, known.tokens or others.tokens) if known != NO_USE else known
 
 
 def _least(run: Run, balance: Balance, demand: Demand) -> Use:
@@ -64,8 +63,10 @@ def _least(run: Run, balance: Balance, demand: Demand) -> Use:
     return least_of(*found) if found else Use()
 
 
-def _under_way(run: Run) -> Counter[Demand]:
-    calls = Counter({Demand(*kind): count for kind, count in run.calls.estimates.items()})
+def _under_way(run: Run) -> dict[Demand, int]:
+    calls: dict[Demand, int] = defaultdict(int)
+    for kind, count in run.calls.estimates.items():
+        calls[Demand(*kind)] = count
     for fill in run.waits.of(Fill).values():
         estimate = fill.task.step.estimate if fill.event.prompt else None
         calls[Demand(f"{run.app}:{FILL}", *((estimate.usd, estimate.tokens) if estimate else ()))] += 1
@@ -75,11 +76,11 @@ def _under_way(run: Run) -> Counter[Demand]:
 
 
 def claim_of(run: Run, balances: Balances) -> Claim:
-    reserved, probes = Use(), {}
+    reserved, probes = NO_USE, {}
     for demand, count in _under_way(run).items() if balances.each else ():
         if (cost := _expected(run, balances, demand)) is None:
             probes[demand.pool] = run.usage.requested_at.get(demand.pool, 0.0)
-        else:
+        elif cost != NO_USE:
             reserved = add_use(reserved, cost, count)
     return Claim(reserved, probes)
 
@@ -96,7 +97,7 @@ def admits(turn: Turn, demand: Demand, step: str | None) -> bool:
         return True
     expected = _expected(run, balances, demand)
     first = Use(runs=int(not (run.usage.requests or run.submission.parent)))
-    if expected == first == _NOTHING:
+    if expected == first == NO_USE:
         return True
     claim, need = claim_of(run, balances), add_use(expected or Use(), first)
     blocked = None
