@@ -62,6 +62,7 @@ async def main(options, folder):
     table(f"Runs: {len(evidence.orders)}", outcomes | Counter(o["kind"] for o in evidence.orders.values()))
     work = {
         "calls dispatched": trial.events["dispatched"],
+        "direct writes among them": trial.events["direct write"],
         "effects in the ledger": len(evidence.noted("effect")),
         "versions in the world": sum(map(len, evidence.world.values())),
         "triggered runs": evidence.fired.total(),

@@ -111,4 +111,6 @@ class Trial:
         history = History(self.client._bus.log, run_id)
         async for record in history.read_new():
             self.events.update(event.__struct_config__.tag for event in record.events)
+            direct = (event for event in record.events if getattr(event, "executor", None))
+            self.events.update(f"direct {event.effect}" for event in direct)
         return report_of(history.run) if history.seq else None

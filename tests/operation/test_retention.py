@@ -290,6 +290,6 @@ async def test_a_killed_routers_share_of_retention_passes_to_those_that_are_left
     async with app.serve(policy={"retention": 1, "queue_seconds": 2}):
         # So many that one of them all but surely comes first for the run. Each announces itself only once.
         for number in range(50):
-            await bus.heartbeat(Presence(id=f"router-{number}", role=STANDING))._announce()
+            await bus.heartbeat(Presence(id=f"router-{number}", role=STANDING)).announce()
         await finish(client, "echo a")
         await eventually(forgotten, 60)

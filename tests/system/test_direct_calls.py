@@ -6,10 +6,13 @@ import json
 import pytest
 
 from planbus import App, Context, ToolError
+from planbus.executor.invocation import failed
 from planbus.hosting.roles import Roles, host
+from planbus_bus.encoding.codec import decode_inline
 from planbus_bus.messaging.direct_calls import DirectCaller
 from planbus_bus.messaging.direct_receiver import CallMemory
 from planbus_schemas import events as e
+from planbus_schemas.codes import Code
 from planbus_schemas.tools import Presence
 from support.direct_calls import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.services import eventually, plan, step
@@ -219,6 +222,44 @@ async def test_with_no_valid_answer_a_read_is_queued_and_a_write_is_unknown(clie
     assert [each.executor for each in await events(client, run, e.Dispatched)] == (
         ["x", None] if tool == "add" else ["x"]
     )
+
+
+async def test_a_write_that_a_stalled_executor_declines_late_uses_up_no_attempt(client, app, stranger):
+    bus, calls = client._bus, []
+
+    async def stall(message):
+        calls.append(message)
+
+    await bus.policies.set(None, {"retries": {"attempts": 1}}, by="test", source="")
+    await bus.connection.subscribe(bus.subjects.under("offer"), stall)
+    await bus.connection.flush()
+    run = await client.submit(plan=one(n=4))
+    await eventually(lambda: events(client, run, e.OutcomeUnknown))
+    request = decode_inline(calls[0].data)
+    await bus.inbox.send(
+        request.reply(failed(request.payload, Code.UNAVAILABLE, "late", "no", 0), "declined")
+    )
+    async with app.serve(router=False):
+        assert (await run.result(60)).answer == 5
+
+
+async def test_a_silent_executor_that_no_other_could_replace_is_waited_for(client, stranger, monkeypatch):
+    monkeypatch.setattr("planbus_bus.messaging.direct_calls._SILENCE_SECONDS", 60)
+
+    async def stall(message):
+        if not message.headers.get("Planbus-Kind"):
+            await stranger.stop()
+            monkeypatch.setattr("planbus_bus.messaging.direct_calls._SILENCE_SECONDS", 0.05)
+            await client._bus.connection.publish(message.reply, b"+WPI")
+
+    async def probed_often():
+        return len(await events(client, run, e.Probing)) > 2
+
+    await client._bus.connection.subscribe(client._bus.subjects.under("offer"), stall)
+    await client._bus.connection.flush()
+    run = await client.submit(plan=one())
+    await eventually(probed_often)
+    assert not await events(client, run, e.OutcomeUnknown)
 
 
 def test_an_executor_never_calls_unstarted_what_it_may_have_forgotten(monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ from planbus_schemas.messages import Envelope
 # A result that no router has confirmed by then is stored in the inbox.
 _HOLD_SECONDS = 1.0
 _MAX_REMEMBERED = 20_000
+# An executor that leaves, and has had direct calls lately, goes on refusing them until routers have heard.
+_LATELY_SECONDS, _LINGER_SECONDS = 5.0, 0.2
 _decode_probe = msgspec.json.Decoder(dict[str, float]).decode
 _decode_recorded = msgspec.json.Decoder(list[str]).decode
 
@@ -64,6 +67,11 @@ class CallMemory:
         if (state := self.get(call, sent_at)) is None:
             self.set(call, state := "unstarted", sent_at)
         return state
+
+    def lose(self, call: str) -> None:
+        """For a call whose result will never come."""
+        if (known := self._calls.get(call)) and known[0] == "started":
+            self._calls[call] = "lost", known[1]
 
     def mark_recorded(self, call: str) -> None:
         if known := self._calls.pop(call, None):
@@ -115,6 +123,7 @@ class DirectReceiver(Component):
         self._none_held = asyncio.Event()
         self._hold_times: Deadlines[str] = Deadlines(self._store)
         self._storing = Tasks()
+        self._called_at = -math.inf
         self._subscription: Subscription | None = None
 
     async def start(self) -> bool:
@@ -154,10 +163,19 @@ class DirectReceiver(Component):
 
     def _store(self, call: str) -> None:
         if reply := self._release(call):
-            self._storing.spawn(self._inbox.send(reply))
+            self._storing.spawn(self._send_to_inbox(call, reply))
+
+    async def _send_to_inbox(self, call: str, reply: Envelope) -> None:
+        try:
+            await self._inbox.send(reply)
+        except BaseException:
+            self.memory.lose(call)
+            raise
 
     async def drain(self) -> None:
         """Returns once every result that it holds is recorded or stored."""
+        if time.monotonic() < self._called_at + _LATELY_SECONDS:
+            await asyncio.sleep(_LINGER_SECONDS)
         while self._held:
             self._none_held.clear()
             await self._none_held.wait()
@@ -188,7 +206,7 @@ class DirectReceiver(Component):
                     states = {call: self.memory.settle(call, sent_at) for call, sent_at in calls}
                     await self._connection.publish(reply, msgspec.json.encode(states))
         elif may_reply:
-            call = DirectDelivery(self._connection, message)
+            call, self._called_at = DirectDelivery(self._connection, message), time.monotonic()
             if deliver := self._handlers.get(pool_token):
                 deliver(call)
             else:

@@ -58,6 +58,9 @@ class Routes:
     def silent_for(self, executor: str) -> float:
         return self.roster.silent_for(executor) if self.roster else 0.0
 
+    def is_served(self, queue: str) -> bool:
+        return bool(self.roster and any(queue in agent.serves for agent in self.roster.alive()))
+
     def _route(self, queue: str) -> _Route | None:
         route, now = self._routes.get(queue), time.monotonic()
         if route and self.roster and now > route.made_at + _FRESH_SECONDS:

@@ -56,23 +56,23 @@ class Heartbeat(Component):
         names = [(role, name) for name in self._presence.serves] if role == AGENT else []
         for subject in (self._subjects.of("rollcall", *who) for who in [(), (role,), *names]):
             self._subscriptions.append(await self._listeners.add(subject, self._on_roll_call, exact=True))
-        await self._announce()
+        await self.announce()
         self._task = asyncio.create_task(self._beat())
 
     async def _on_roll_call(self, message: Msg) -> None:
-        await self._announce()
+        await self.announce()
         # A worker may not reply into another account. Its heartbeat does reach that account.
         if is_inbox(message.reply) and self._connection.may_publish(message.reply):
             await self._connection.publish(message.reply)
 
-    async def _announce(self) -> None:
+    async def announce(self) -> None:
         for name, data in _parts(self._presence):
             await self._connection.publish(self._subjects.of("presence", name), data)
 
     async def _beat(self) -> None:
         while not self._connection.closed:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self._announce()
+            await self.announce()
 
     async def stop(self) -> None:
         if self._task:
@@ -80,7 +80,7 @@ class Heartbeat(Component):
         for subscription in self._subscriptions:
             await subscription.close()
         self._presence.leaving = True
-        await self._announce()
+        await self.announce()
 
 
 class Roster(Component):
@@ -127,7 +127,7 @@ class Roster(Component):
         if len(self._served) + len(self._refused) + len(self._seen) + len(self._heard) > _MAX_ENTRIES:
             self._served, self._refused, self._seen, self._heard = {}, {}, {}, {}
             self._restart_listening()
-        known = presence.id in self._seen
+        known = presence.id in self._seen and self._seen[presence.id][1].draining == presence.draining
         self._heard[presence.direct] = now
         self._served.update(dict.fromkeys(presence.serves, now))
         self._refused.update(dict.fromkeys(presence.refuses, 0.0 if presence.leaving else now))

@@ -128,7 +128,7 @@ class Pool:
         try:
             await self._authorize_and_run(delivery, request, call, claimed=False)
         except BaseException:
-            memory.set(call.id, "lost", call.sent_at)
+            memory.lose(call.id)
             raise
         await delivery.ack()
 

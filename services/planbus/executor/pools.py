@@ -175,7 +175,6 @@ class Pools:
 
     async def pause(self) -> None:
         await self._follower.cancel()
-        self.presence.draining = True
         await asyncio.gather(*(pool.pause() for pool in self.all))
 
     async def drain_results(self) -> None:

@@ -46,6 +46,8 @@ class Executor:
             await heartbeat.start()
             await self._pools.start()
             yield self._pools.served
+            self._pools.presence.draining = True
+            await heartbeat.announce()
             await self._pools.pause()
             admission.draining = True
             if self._context.running:

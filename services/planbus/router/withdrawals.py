@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from planbus.router.core import commands as c
+from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall
 from planbus_bus.bus import Bus
@@ -51,6 +52,9 @@ async def probe(bus: Bus, run: Run, command: c.Probe) -> list[m.Envelope]:
     states, reports = await _ask_executors(bus, command.calls), []
     for call in (sent.call for sent in command.calls):
         state = states[call.call]
+        if state == "silent" and not bus.direct.routes.is_served(queue_of(run.submission.private, call.pool)):
+            # No other executor could take over, so a stalled one has until `unavailable_after`.
+            continue
         if state == "unstarted" or (state in _LOST and call.effect == "read" and call.idempotent):
             reports.append(unstarted(run, call.pool, call.call))
         elif state in _LOST:

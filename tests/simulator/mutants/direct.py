@@ -58,7 +58,7 @@ MUTANTS = {
     ),
     "result-not-held": Mutant(
         "An executor stores a direct result that no router has confirmed.",
-        [instead(RECEIVER, "self._storing.spawn(self._inbox.send(reply))", "pass")],
+        [instead(RECEIVER, "self._storing.spawn(self._send_to_inbox(call, reply))", "pass")],
         WRITES,
         breaks=(2, 3),
     ),

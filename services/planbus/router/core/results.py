@@ -12,6 +12,7 @@ from planbus_schemas.outcomes import Failure
 _RETRIED = (Code.RETRY, Code.CRASHED, Code.TIMEOUT, Code.LOST)
 
 _PAUSED = "the tool was paused"
+_NEVER_STARTED = "the word of its executor, that it never started"
 
 
 def on_result(turn: Turn, result: CallResult, sender: str) -> None:
@@ -19,8 +20,7 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     run = turn.run
     if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
         turn.record_work(result.call, result.work)
-        # A tool that says `unavailable` itself has `work`.
-        declined = sent.call.executor and _has_expired(result) and not result.work
+        declined = _was_declined(sent.call, result)
         expired = _has_expired(result) and _was_paused(turn, sent)
         if sent.call.settle and expired:
             unknown_outcomes.on_settle_failed(turn, sent.task, _PAUSED, again=True)
@@ -40,6 +40,11 @@ def _has_expired(result: CallResult) -> bool:
     return (
         isinstance(result, Failed) and result.failure.code is Code.UNAVAILABLE and result.took_effect == "no"
     )
+
+
+def _was_declined(call: e.Dispatched, result: CallResult) -> bool:
+    """A tool that says `unavailable` itself has `work`."""
+    return bool(call.executor and _has_expired(result) and not result.work)
 
 
 def _was_paused(turn: Turn, sent: InFlightCall) -> bool:
@@ -113,6 +118,10 @@ def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, known: Failure, 
         if failed and last is not call:
             assert task.failure
             step_outcomes.fall_back(turn, task, task.failure, "no attempt took effect")
+        elif _was_declined(call, result) and step_outcomes.may_call_again(turn, task):
+            # The tool has not run, so the step is not held to its attempts.
+            assert task.failure
+            turn.emit(e.Retrying(step=task.key, failure=task.failure, at=turn.now, rule=_NEVER_STARTED))
         else:
             _read(turn, task, call, result)
     elif task.status in UNSTARTED and isinstance(result, Returned):
