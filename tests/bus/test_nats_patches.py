@@ -64,7 +64,6 @@ async def test_what_must_fail_or_wait_is_left_to_nats_py(client):
     assert not client.publish_nowait("a", large, "", None)
     with pytest.raises(MaxPayloadError):
         await client.publish("a", large)
-    assert not all(client.publish_nowait("a", bytes(1000), "", None) for _ in range(1000))
     await client.close()
     assert not client.publish_nowait("a", b"", "", None)
     with pytest.raises(ConnectionClosedError):
@@ -152,6 +151,28 @@ async def test_a_message_that_arrives_slowly_does_not_make_the_connection_stale(
     pings = {"ping_interval": 0.005, "max_outstanding_pings": 10}
     async with fake_server(one_byte_for_each_ping) as url, connected(either, url, **pings) as client:
         assert await next_data(client, await client.subscribe("a")) == b"x" * 30
+
+
+async def test_fast_publishes_to_a_server_that_reads_nothing_end_and_later_arrive_in_order():
+    may_read, received = asyncio.Event(), asyncio.get_running_loop().create_future()
+
+    async def read_late(reader, writer):
+        writer.write(b"PONG\r\n")
+        await may_read.wait()
+        subjects = []
+        while (subject := (await reader.readline()).split()[1]) != b"end":
+            subjects.append(int(subject))
+            await reader.readline()
+        received.set_result(subjects)
+
+    async with fake_server(read_late) as url, connected(PatchedClient(), url) as client:
+        sent = 0
+        while sent < 2000 and client.publish_nowait(str(sent), bytes(50_000), "", None):
+            sent += 1
+            await asyncio.sleep(0)
+        may_read.set()
+        await client.publish("end")
+        assert await asyncio.wait_for(received, 30) == list(range(sent)) and sent < 2000
 
 
 async def test_a_server_that_hangs_up_during_the_handshake_is_an_error(either):

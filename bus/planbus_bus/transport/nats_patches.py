@@ -25,6 +25,8 @@ _END_OF_PULL = re.compile(
 _END_NAMES = "Status", "Description", "Nats-Pending-Messages", "Nats-Pending-Bytes"
 # Far below the size at which nats-py makes a publisher wait.
 _MAX_BUFFERED = 256 << 10
+# So many messages are written at once, so that their receivers work while this process makes the next.
+_BURST = 8
 _STALLED_SECONDS = 1.0
 
 
@@ -64,6 +66,7 @@ class PatchedClient(Client):
     def __init__(self) -> None:
         super().__init__()
         self._ps = _Parser(self)
+        self._will_write = False
 
     @property
     def server_info(self) -> dict[str, Any]:
@@ -92,9 +95,25 @@ class PatchedClient(Client):
             head = f"HPUB {subject} {reply} {len(block)} {len(block) + len(data)}\r\n{block}"
         self._pending.append(command := b"".join((head.encode(), data, b"\r\n")))
         self._pending_data_size += len(command)
-        if queue.empty():
-            queue.put_nowait(flusher.get_loop().create_future())
+        if len(self._pending) >= _BURST:
+            self._write_pending()
+        elif not self._will_write:
+            self._will_write = True
+            flusher.get_loop().call_soon(self._write_pending)
         return True
+
+    def _write_pending(self) -> None:
+        """A socket that has taken all so far needs no task. Otherwise nats-py's flusher waits for it."""
+        self._will_write = False
+        queue, flusher = self._flush_queue, self._flusher_task
+        if not (self._pending and queue and flusher):
+            return
+        socket = (writer := getattr(self._transport, "_io_writer", None)) and writer.transport
+        if socket and self.is_connected and not (socket.is_closing() or socket.get_write_buffer_size()):
+            pending, self._pending, self._pending_data_size = self._pending, [], 0
+            socket.write(b"".join(pending))
+        elif queue.empty():
+            queue.put_nowait(flusher.get_loop().create_future())
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
         # Fast paths for the two commonest blocks: plain headers, and the status that ends a pull.
