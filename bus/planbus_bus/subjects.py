@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 
+#: The fewest partitions of an inbox. Routers share their maintenance out by these.
 PARTITIONS = 8
 #: An area is the token after the namespace. Each stored area has a stream, which is named after it.
 AREAS = (

@@ -206,7 +206,7 @@ async def test_with_no_valid_answer_a_read_is_queued_and_a_write_is_unknown(clie
     connection = client._bus.connection
 
     async def misanswer(message):
-        if word != "silence" and not message.headers.get("Planbus-Kind"):
+        if word != "silence" and not message.headers:
             call = json.loads(message.data)
             reply = call | {"from": call["to"], "to": "router", "type": "result"}
             reply["payload"] = {"kind": "returned", "call": "c" if word == "another call" else call["id"]}
@@ -247,7 +247,7 @@ async def test_a_silent_executor_that_no_other_could_replace_is_waited_for(clien
     monkeypatch.setattr("planbus_bus.messaging.direct_calls._SILENCE_SECONDS", 60)
 
     async def stall(message):
-        if not message.headers.get("Planbus-Kind"):
+        if not message.headers:
             await stranger.stop()
             monkeypatch.setattr("planbus_bus.messaging.direct_calls._SILENCE_SECONDS", 0.05)
             await client._bus.connection.publish(message.reply, b"+WPI")

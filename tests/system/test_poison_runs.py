@@ -62,9 +62,9 @@ class Routers:
                 async with router.running():
                     await dead.wait()
                     # In place of waiting for the leases to lapse.
-                    for queue in router._partitions:
+                    for queue in router._partitions.queues:
                         await queue.pause()
-                    for queue in router._partitions:
+                    for queue in router._partitions.queues:
                         for delivery in list(queue._held.values()):
                             await delivery.nak()
 

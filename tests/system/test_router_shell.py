@@ -16,6 +16,9 @@ from planbus.router.core.decide import Arrival
 from planbus.router.outbox import Outbox
 from planbus.router.service import Router
 from planbus.runs.tasks import Task
+from planbus_bus.provisioning.partitions import transform
+from planbus_bus.transport.consumer_api import list_consumers
+from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Envelope, Returned, Submit
 from planbus_schemas.tools import ToolSpec
 from support.calls import serving
@@ -144,11 +147,38 @@ async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
         routers = [Router(each) for each in (one, two)]
         async with routers[0].running():
             async with routers[1].running():
-                ranks = [router._partitions for router in routers]
+                ranks = [router._partitions.queues for router in routers]
                 await eventually(
                     lambda: all(a.priority + b.priority == 1 for a, b in zip(*ranks, strict=True))
                 )
             await eventually(lambda: not any(queue.priority for queue in ranks[0]))
+
+
+async def test_a_router_adds_partitions_that_all_others_then_pull(bus, monkeypatch):
+    monkeypatch.setattr("planbus.router.partitions._REVIEW_SECONDS", 0.05)
+    first, inbox = Router(bus), bus.subjects.stream("inbox")
+    async with first.running(), a_bus() as other:
+        with monkeypatch.context() as patch:
+            patch.setenv("PLANBUS_PARTITIONS", "24")
+            async with Router(other).running():
+                pass
+        runs = [await Client(bus).submit(plan=plan(answer=number)) for number in range(40)]
+        assert [(await run.result(30)).answer for run in runs] == [*range(40)]
+    used = [info["name"] async for info in list_consumers(bus.js, inbox) if info["delivered"]["consumer_seq"]]
+    assert len(used) > 8
+
+    # As after a race with a router that chose fewer.
+    config = (await bus.js.api(f"STREAM.INFO.{inbox}"))["config"]
+    await bus.js.api(f"STREAM.UPDATE.{inbox}", config | {"subject_transform": transform(bus.subjects, 12)})
+    assert await bus.inbox.review_partitions() == 24
+
+
+@pytest.mark.parametrize("text", ["4", "65", "many", "16.0"])
+async def test_a_bad_number_of_partitions_is_refused(bus, monkeypatch, text):
+    monkeypatch.setenv("PLANBUS_PARTITIONS", text)
+    with pytest.raises(BadInput, match="must be a number from 8 to 64"):
+        async with Router(bus).running():
+            pass
 
 
 async def test_a_router_keeps_few_waiting_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of, tiers_of
+from planbus_bus.provisioning.partitions import transform
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
 from planbus_bus.transport.api import Refused, RetryBudget
@@ -41,13 +42,11 @@ class AccountLimitReached(PlanbusError):
 
 def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
     root = subjects.root
-    partitioned = "{{partition(%d,3)}}.{{wildcard(1)}}.{{wildcard(2)}}.{{wildcard(3)}}" % PARTITIONS  # noqa: UP031
     return {
-        # Senders publish to inbox.KIND.SENDER.RUN, and the server adds the run's partition.
         "inbox": {
             **_QUEUE,
             "subjects": [f"{root}.inbox.*.*.*"],
-            "subject_transform": {"src": f"{root}.inbox.*.*.*", "dest": f"{root}.part.{partitioned}"},
+            "subject_transform": transform(subjects, PARTITIONS),
         },
         "call": _QUEUE,
         # Observers get only what was committed: a stale router's append reaches log.RUN but not events.RUN.

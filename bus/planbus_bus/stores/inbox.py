@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Callable
 
 from planbus_bus.encoding.codec import MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.provisioning.partitions import MAX_UNACKED, consumer_of, review_partitions
 from planbus_bus.stores.component import Component
 from planbus_bus.subjects import PARTITIONS, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import Headers
 from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
-from planbus_bus.transport.consumer_api import consumer_config
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
@@ -29,8 +29,6 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys((m.Decided, m.Checked, m.Stumbled), "intent"),
     **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport, m.ChildAllowance), "router"),
 }
-_MAX_UNACKED = 512
-_BY_PRIORITY = {"priority_groups": ["routers"], "priority_policy": "prioritized"}
 MAX_NAME = 256
 
 
@@ -103,16 +101,17 @@ class Inbox(Component):
             raise MalformedMessage(reason)
         return envelope
 
-    def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
+    def partitions(
+        self, deliver: Callable[[Delivery], None], indexes: range = range(PARTITIONS)
+    ) -> list[PullConsumer]:
         receiver = Receiver(self._connection)
-        settings = {"max_ack_pending": _MAX_UNACKED, **_BY_PRIORITY}
-        configs = (
-            consumer_config(f"part{index}", self._subjects.under(f"part.{index}"), **settings)
-            for index in range(PARTITIONS)
-        )
+        configs = (consumer_of(self._subjects, index) for index in indexes)
         # More slots than may be unacknowledged, or the server would send the excess to another router.
-        slots = 4 * _MAX_UNACKED
+        slots = 4 * MAX_UNACKED
         return [PullConsumer(self._js, self._stream, each, slots, deliver, receiver) for each in configs]
+
+    async def review_partitions(self) -> int:
+        return await review_partitions(self._js, self._subjects)
 
     async def is_pending(self, seq: int) -> bool:
         """Whether the message at that sequence is still unacknowledged."""

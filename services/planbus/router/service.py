@@ -1,11 +1,9 @@
-"""A router process. Any number may run: each pulls every partition, and prefers its share of them."""
+"""A router process. Any number may run."""
 
 import asyncio
 import gc
-import hashlib
 import logging
 import secrets
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -22,6 +20,7 @@ from planbus.router.fact_watcher import FactWatcher
 from planbus.router.fast_path import FastPath
 from planbus.router.maintenance import Maintenance
 from planbus.router.memory import MemoryBudget, Reservation
+from planbus.router.partitions import Partitions
 from planbus.router.poison_runs import fail_run
 from planbus.router.processor import InboxMessage, RunProcessor
 from planbus.router.quarantine import Quarantine
@@ -31,9 +30,8 @@ from planbus.telemetry import providers
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.messaging.presence import HEARTBEAT_SECONDS
 from planbus_bus.stores.inbox import run_token_of
-from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
@@ -57,15 +55,14 @@ class Router:
         self._bus = bus
         self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
         self._cluster = ClusterView(bus, expected=expected)
-        self._partitions = bus.inbox.partitions(self._deliver)
+        self._partitions = Partitions(bus, self._cluster.roster, self._presence.id, self._deliver)
         self._timers = bus.timers.due(self._forward_timer)
         self._messages = bus.threads.feed(self._on_message)
-        self._ranked_at = time.monotonic()
         self._tasks = Tasks()
         bus.direct.routes.roster = self._cluster.roster
         self._scheduler = Scheduler(bus, self._cluster.roster, self._presence.id)
         self._fact_watcher = FactWatcher(bus, self._tasks)
-        self._triggers = TriggerService(bus, self._is_preferred) if fires_triggers else None
+        self._triggers = TriggerService(bus, self._partitions.is_preferred) if fires_triggers else None
         # These three are keyed by the run's token in the subject.
         self._pending: dict[str, deque[Delivery]] = {}
         self._active = RunCache[RunProcessor](_CACHED_RUNS)
@@ -81,7 +78,12 @@ class Router:
         """`policy` becomes the namespace's before any run is routed."""
         bus, roster = self._bus, self._cluster.roster
         self._cluster.pending = None if policy is None else policy.as_data()
-        queues = [*self._partitions, self._timers, self._messages, self._fact_watcher.queue]
+        queues: list[Partitions | PullConsumer] = [
+            self._partitions,
+            self._timers,
+            self._messages,
+            self._fact_watcher.queue,
+        ]
         heartbeat = bus.heartbeat(self._presence)
         await bus.upgrade_store()
         async with AsyncExitStack() as stack:
@@ -92,7 +94,7 @@ class Router:
             await bus.direct.start()
             await bus.registry.refresh()
             # Before the first write, which may have to wait for retention to free storage.
-            maintenance = Maintenance(bus, self._cluster, self._is_preferred)
+            maintenance = Maintenance(bus, self._cluster, self._partitions.is_preferred)
             await stack.enter_async_context(maintenance.running())
             if policy is not None:
                 # The history must show what a router last started with, for `is_superseded`.
@@ -103,7 +105,7 @@ class Router:
             await roster.start()
             await stack.enter_async_context(self._scheduler.running())
             roster.on_change = self._on_roster_change
-            self._rank()
+            self._partitions.rank()
             await bus.registry.refresh()
             if providers.tracer or providers.meter:
                 from planbus.telemetry.reporter import Reporter
@@ -120,7 +122,7 @@ class Router:
             await asyncio.gather(*(queue.start() for queue in queues))
             auditor = Auditor(bus, self._ledger, partial(self._cluster.policy_for, accepted=True))
             stack.push_async_callback((audits := Tasks()).cancel)
-            audits.spawn(auditor.run(partial(self._is_preferred, 0)))
+            audits.spawn(auditor.run(partial(self._partitions.is_preferred, 0)))
             if self._triggers:
                 await stack.enter_async_context(self._triggers.running())
             yield
@@ -138,25 +140,9 @@ class Router:
         self._scheduler.wake_all()
 
     def _on_roster_change(self) -> None:
-        self._rank()
+        self._partitions.rank()
         self._bus.direct.routes.refresh()
         self._scheduler.wake_all()
-
-    def _is_preferred(self, partition: int) -> bool:
-        # A killed router announces nothing, and its share of the maintenance must still pass to another.
-        if time.monotonic() > self._ranked_at + HEARTBEAT_SECONDS:
-            self._rank()
-        return self._partitions[partition].priority == 0
-
-    def _rank(self) -> None:
-        """Affinity only keeps caches warm: the other routers get a dead one's messages at once."""
-        self._ranked_at = time.monotonic()
-        alive = self._cluster.roster.alive()
-        routers = {p.id for p in alive if p.role in (STANDING, GUEST)}
-        routers.add(self._presence.id)
-        for index, queue in enumerate(self._partitions):
-            order = sorted(routers, key=lambda name: hashlib.sha256(f"{name}/{index}".encode()).digest())
-            queue.priority = min(order.index(self._presence.id), 9)
 
     def _empty_caches(self) -> None:
         self._active.clear()
