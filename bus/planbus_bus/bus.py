@@ -13,6 +13,7 @@ from planbus_bus.messaging.agents import Agents
 from planbus_bus.messaging.claim_probe import ClaimProbe
 from planbus_bus.messaging.direct_calls import DirectCaller
 from planbus_bus.messaging.direct_receiver import DirectReceiver
+from planbus_bus.messaging.direct_routes import Routes
 from planbus_bus.messaging.durables import Durables
 from planbus_bus.messaging.notifications import Notifications
 from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_responder
@@ -96,7 +97,7 @@ class Bus:
         self.agents = Agents(context)
         self.durables = Durables(context)
         self.claim_probe = ClaimProbe(context)
-        self.direct = DirectCaller(context)
+        self.direct = DirectCaller(context, Routes(self.registry.pause_of))
         self.receive = self.timers.decode_or_defer
 
     @property

@@ -115,6 +115,26 @@ async def test_a_paused_app_gets_no_direct_call_and_no_goal(client, app):
         assert [(await run.result(30)).answer for run in runs] == [2, "hi"]
 
 
+@pytest.mark.usefixtures("unhurried")
+async def test_a_pause_stops_a_chain_of_direct_calls_before_any_router_has_read_it(client, app, monkeypatch):
+    async def unread(_):
+        await asyncio.Event().wait()
+
+    steps = [step(f"s{i}", "work", name=f"{i}", gated=not i, after=[f"s{i - 1}"] * i) for i in range(2)]
+    async with app.serve():
+        await (await submit_calls(client, "warm", STREAK, gated=False)).result(30)
+        app.started.clear()
+        run = await client.submit(plan=plan(*steps))
+        await eventually(lambda: app.started)
+        monkeypatch.setattr("planbus.router.service.Router._refresh", unread)
+        await client.pause("work")
+        app.allow()
+        await until_waiting(client, 1, "default:work")
+        assert app.started == ["0"]
+        await client.resume("work")
+        assert (await run.result(30)).status == "succeeded"
+
+
 async def test_a_name_must_mean_one_tool_or_app(client, app):
     (twin := App("work")).tool(name="add", effect="read")(lambda: 1)
     async with app.serve(), twin.serve():

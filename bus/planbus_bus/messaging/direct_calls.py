@@ -64,9 +64,9 @@ class DirectBatch:
 
 
 class DirectCaller(Component):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, routes: Routes) -> None:
         super().__init__(context)
-        self.routes = Routes()
+        self.routes = routes
         self._name = secrets.token_hex(6)
         self._numbers = itertools.count()
         self._batches: dict[str, DirectBatch] = {}
@@ -124,7 +124,7 @@ class DirectCaller(Component):
             headers = {"traceparent": call.traceparent} if call.traceparent else None
             await self._connection.publish(subject, call.data, reply, headers)
         if unsent and key not in self._sent:
-            # The executor has left the route since the record was decided.
+            # The executor has left, or the pool is paused, since the record was decided.
             self._give_up_unsent(key)
 
     def _take_unsent(self, key: tuple[str, str], reply: str) -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from planbus_bus.messaging.presence import Roster
@@ -27,7 +28,10 @@ class _Route:
 
 
 class Routes:
-    def __init__(self) -> None:
+    def __init__(self, pause_of: Callable[[str], object]) -> None:
+        self._pause_of = pause_of
+        #: How many changes of the pauses have been announced and not yet read.
+        self.unread_changes = 0
         #: A router sets this.
         self.roster: Roster | None = None
         self._routes: dict[str, _Route] = {}
@@ -63,7 +67,9 @@ class Routes:
 
     def _route(self, queue: str) -> _Route | None:
         route, now = self._routes.get(queue), time.monotonic()
-        if route and self.roster and now > route.made_at + _FRESH_SECONDS:
+        if route is None or self.unread_changes or self._pause_of(queue):
+            return None
+        if self.roster and now > route.made_at + _FRESH_SECONDS:
             slots = {
                 agent.direct: min(agent.slots, _MAX_SLOTS)
                 for agent in self.roster.alive()

@@ -9,6 +9,7 @@ from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.durables import SubscriptionFilter, subjects_of
 from planbus_bus.messaging.feeds import LiveFeed, Received, RunFeed
 from planbus_bus.stores.component import Component
+from planbus_bus.stores.registry import PAUSES_KEY
 from planbus_bus.subjects import token
 from planbus_bus.transport.listeners import Listener
 from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress, Streamed
@@ -52,6 +53,9 @@ class Notifications(Component):
 
     async def on_registry_change(self, wake: Wake) -> Listener:
         return await self.signal(self._subjects.under("registry"), wake)
+
+    async def on_pause_change(self, wake: Wake) -> Listener:
+        return await self.signal(self._subjects.of("registry", PAUSES_KEY), wake)
 
     async def listen(self, subject: str, handler: Handler) -> Listener:
         async def handle(message: Msg) -> None:

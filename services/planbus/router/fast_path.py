@@ -41,10 +41,9 @@ class FastPath:
         self._answered: list[DirectCall] = []
 
     def _width(self, queue: str) -> int:
-        width = 0 if self._backlogged else self._routes.width(queue)
-        # A direct call must pass neither a pause nor the calls whose turn comes first.
-        passes = width and (self._bus.registry.pause_of(queue) or self._bus.calls.placement.contended(queue))
-        return 0 if passes else width
+        # A direct call must not pass the calls whose turn comes first.
+        is_queued = self._backlogged or self._bus.calls.placement.contended(queue)
+        return 0 if is_queued else self._routes.width(queue)
 
     def must_wait(self, queue: str) -> bool:
         if not (self._ending or self._assigned[queue]) or not (width := self._width(queue)):

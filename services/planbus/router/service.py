@@ -90,6 +90,11 @@ class Router:
             await stack.enter_async_context(bus.dead_letters.catching_misrouted())
             changes = await bus.notifications.on_registry_change(lambda: self._tasks.spawn(self._refresh()))
             stack.push_async_callback(changes.close)
+            pauses = await bus.notifications.on_pause_change(self._on_pause_change)
+            stack.push_async_callback(pauses.close)
+            # A change that was announced in an outage is not announced again.
+            bus.on_reconnect.append(self._on_pause_change)
+            stack.callback(bus.on_reconnect.remove, self._on_pause_change)
             stack.push_async_callback(bus.direct.stop)
             await bus.direct.start()
             await bus.registry.refresh()
@@ -132,6 +137,18 @@ class Router:
 
     def _on_message(self, delivery: Delivery) -> None:
         self._tasks.spawn(delivery.nak_on_error(threads.on_message(self._bus, delivery)))
+
+    def _on_pause_change(self) -> None:
+        """A pause stops a pool's consumer at once, and direct calls must stop as soon."""
+
+        async def read() -> None:
+            try:
+                await self._refresh()
+            finally:
+                self._bus.direct.routes.unread_changes -= 1
+
+        self._bus.direct.routes.unread_changes += 1
+        self._tasks.spawn(read())
 
     async def _refresh(self) -> None:
         # The notification of a change can arrive before the change is readable.
