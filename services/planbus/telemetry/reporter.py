@@ -34,8 +34,6 @@ _EXPIRY_SECONDS = 3600
 _MAX_HELD = 512
 # A larger record is not held, but read from the log when its turn comes.
 _MAX_HELD_BYTES = 16 << 10
-# Between this many spans the event loop gets a turn, since it also renews leases.
-_SPANS_A_TURN = 32
 # Together with the spans made for silent workers, these fit the SDK's queue, which drops spans when full.
 _SPANS_AT_ONCE = 512
 _CACHED_RUNS = 2048
@@ -69,7 +67,7 @@ class Reporter:
         self._wake = asyncio.Event()
         self._stopping_since: float | None = None
         self._with_content = False
-        self._unflushed = self._since_turn = 0
+        self._unflushed = 0
         self._flushing_since: float | None = None
 
     @contextlib.asynccontextmanager
@@ -168,10 +166,8 @@ class Reporter:
 
     async def _export(self, followed: _Followed, record: Record) -> None:
         ended = followed.ended
-        self._since_turn += len(ended) + 1
-        if self._since_turn > _SPANS_A_TURN:
-            self._since_turn = 0
-            await asyncio.sleep(0)
+        # One record for each round of the event loop, so that a busy router's runs and leases come first.
+        await asyncio.sleep(0)
         if self._metrics:
             self._metrics.add(followed.timeline, record, ended)
         if not ((tracer := providers.tracer) and tracer.sets_ids):
@@ -186,6 +182,8 @@ class Reporter:
             self._unflushed += run_spans.export(tracer, followed.timeline, record, chunk, mask)
             if self._unflushed >= _SPANS_AT_ONCE:
                 await self._flush()
+            elif start:
+                await asyncio.sleep(0)
 
     async def _flush(self) -> None:
         if self._unflushed:
