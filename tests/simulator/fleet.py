@@ -12,7 +12,7 @@ from planbus.runs.private import host_id
 from simulator.loop import Process
 from simulator.scripts import BARRED, MAX_ATTEMPTS, MAX_REPLANS
 from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, grant_of, shop
-from simulator.triggers import with_triggers
+from simulator.triggers import shop_with_triggers
 
 URL = "nats://model.invalid"
 NAMESPACE = "sim"
@@ -54,7 +54,7 @@ class Fleet:
             policy = None if self._policy_is_stored else load_policy(self.policy)
             return hosting.Roles(router="service", policy=policy, service=True)
         if role == "planner":
-            app = with_triggers(shop(False)) if self._has_triggers else shop(False)
+            app = shop_with_triggers() if self._has_triggers else shop(False)
             return hosting.Roles(app=definition_of(app), planner=True, service=True)
         app, grant = shop(name == "executor-a"), load_grant(grant_of(name))
         if name == COMMAND:

@@ -1,9 +1,9 @@
 """Run triggers: facts, messages and a minute that comes amid the faults, and what must hold of their runs."""
 
 import asyncio
-import copy
 import random
 from datetime import UTC, datetime
+from functools import cache
 
 import msgspec
 
@@ -12,6 +12,7 @@ from planbus.triggers import control
 from planbus_schemas import events as e
 from simulator.loop import EPOCH
 from simulator.scripts import APP, ECHO
+from simulator.tools import shop
 
 CHECK = "trigger"
 SOURCES = {
@@ -24,8 +25,10 @@ _WRITES = 12
 _LEAD_SECONDS = 5
 
 
-def with_triggers(app):
-    app, plan = copy.copy(app), Plan([Step(ECHO, "echo", {"text": "fired"})], answer="done")
+@cache
+def shop_with_triggers():
+    """An app of its own, made once: defining a trigger on one that is served waits for its real thread."""
+    app, plan = shop.__wrapped__(False), Plan([Step(ECHO, "echo", {"text": "fired"})], answer="done")
     for name, source in SOURCES.items():
         app.trigger(name, goal=name, plan=plan, **source)
     return app
