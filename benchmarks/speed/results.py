@@ -66,11 +66,17 @@ class Results:
         cores = len(os.sched_getaffinity(0))
         self.passes[name] = {
             "tiny": tiny,
-            "commit": said("git", "-C", HERE, "describe", "--always", "--dirty"),
+            "commit": _commit(),
             "machine": f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB",
             "versions": [f"Python {platform.python_version()}", *versions],
         }
         return name
+
+
+def _commit() -> str:
+    """The results of an earlier pass are no change to the code."""
+    changed = said("git", "-C", HERE, "status", "--porcelain", "-uno", "--", ":/", ":!results.json")
+    return said("git", "-C", HERE, "describe", "--always") + "-dirty" * bool(changed)
 
 
 def said(*argv: Any) -> str:

@@ -69,7 +69,7 @@ def against_peers(results: Results) -> Table:
     for workload, (title, _) in WORKLOADS.items():
         columns = [_leads(results, label, peers, workload) for label, peers in pairs]
         if best := sorted({peer for _, peer in columns[0] + columns[1]}):
-            yield [title, " or ".join(best), *(_spread([lead for lead, _ in each]) for each in columns)]
+            yield [title, "; ".join(best), *(_spread([lead for lead, _ in each]) for each in columns)]
 
 
 def chat(results: Results) -> Table:

@@ -37,7 +37,7 @@ def test_a_ratio_is_to_the_best_durable_peer_of_its_own_pass(speed):
         "AutoGen over gRPC, not durable": [9000],
     }
     _, row = speed.tables.against_peers(results_of(speed, "throughput", values))
-    assert row == ["many runs", "DBOS or LangGraph", "3.00 (2.00 to 5.00)", "", "", "10.0 (2.00 to 12.0)"]
+    assert row == ["many runs", "DBOS; LangGraph", "3.00 (2.00 to 5.00)", "", "", "10.0 (2.00 to 12.0)"]
 
 
 def test_less_time_is_faster_and_a_peer_of_another_pass_gives_no_ratio(speed):
