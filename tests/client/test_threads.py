@@ -11,6 +11,7 @@ from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.runs.conversation import MAX_MESSAGES
 from planbus.testing import simulate
+from planbus_bus.stores.threads import Threads
 from planbus_schemas.messages import Submit, ThreadLink
 from support.depot import subjects_in
 from support.parts import stored
@@ -43,6 +44,24 @@ async def test_each_message_starts_a_run_that_knows_the_ones_before(client, chat
         4,
         "t",
     )
+
+
+async def test_messages_has_the_reply_of_a_run_that_is_seen_to_have_ended(client, chat, monkeypatch):
+    append, asked_for = Threads.append, asyncio.Event()
+
+    async def late(self, thread, entry):
+        if entry.final:
+            await asked_for.wait()
+            await asyncio.sleep(0.1)
+        return await append(self, thread, entry)
+
+    monkeypatch.setattr(Threads, "append", late)
+    thread = thread_of(client)
+    async with chat.serve():
+        async for _ in (await thread.send("Hi")).stream():
+            pass
+        asked_for.set()
+        assert [each.content for each in await thread.messages()] == ["Hi", "You said: Hi"]
 
 
 async def test_a_first_message_needs_no_router_and_its_id_sends_it_once(client, chat):

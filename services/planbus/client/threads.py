@@ -11,7 +11,15 @@ import msgspec
 from planbus.client.handle import RunHandle
 from planbus.client.run_client import Histories, RunClient
 from planbus.client.submission import json_mapping, json_value, make_submission
-from planbus.history.threads import next_message, owner_at, owner_key, owner_of, thread_owner, untaken
+from planbus.history.threads import (
+    await_reply,
+    next_message,
+    owner_at,
+    owner_key,
+    owner_of,
+    thread_owner,
+    untaken,
+)
 from planbus.policy.key_acl import KeyPatterns
 from planbus.runs.views import messages_of
 from planbus.telemetry.names import SUBMIT
@@ -134,6 +142,7 @@ class ThreadClient:
         return contextlib.suppress(*([] if self._bus.closed else [Unreachable]))
 
     async def messages(self) -> list[Message]:
+        await await_reply(self._bus, self.id)
         entries = [entry async for entry in self._bus.threads.entries(self.id)]
         waiting = [each async for each in untaken(self._bus, self.id, entries[-1] if entries else None)]
         self._require_owner(entries[-1].owner if entries else owner_of(waiting[0]) if waiting else None)

@@ -1,5 +1,6 @@
 """Reads a thread: whose it is, which messages wait for a run, and what was said before a run."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -11,6 +12,9 @@ from planbus_bus.stores.threads import Posted
 from planbus_schemas.messages import ThreadLink
 from planbus_schemas.names import thread_of
 from planbus_schemas.stored import ThreadEntry
+
+# About 2 s in all. The router may have died before it wrote the entry.
+_PAUSES = [0.002 * 2**power for power in range(10)]
 
 
 def owner_key(app: str, principal: Mapping[str, Any]) -> str:
@@ -61,6 +65,19 @@ async def starts_next(bus: Bus, run_id: str) -> Posted | None:
         return None
     message = await next_message(bus, thread, last)
     return message if message and message.run_id == run_id else None
+
+
+async def await_reply(bus: Bus, thread: str) -> None:
+    """A run's end is in its log just before its reply is in the transcript. This waits for that gap."""
+    last = await bus.threads.last(thread)
+    latest = last if last and not last.final else await next_message(bus, thread, last)
+    if latest is None or not ((status := (await bus.log.head(latest.run_id))[1]) and status.ended):
+        return
+    for pause in _PAUSES:
+        entry = await bus.threads.last(thread)
+        if entry != last and (entry is None or entry.final or entry.run_id != latest.run_id):
+            return
+        await asyncio.sleep(pause)
 
 
 async def earlier_entries(bus: Bus, link: ThreadLink | None) -> list[ThreadEntry]:

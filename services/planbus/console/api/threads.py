@@ -15,6 +15,7 @@ from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Limit, NotFound, Position, Routes, Sent
 from planbus.gateways.callers import NotTaken
 from planbus.gateways.reach import reaches_thread
+from planbus.history.threads import await_reply
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import MAX_MESSAGES
 from planbus_schemas.stored import ThreadEntry
@@ -78,6 +79,7 @@ async def list_messages(
     """List the messages that runs have taken, and the replies, oldest first."""
     if not await reaches_thread(backend.bus, backend.caller.identity, thread):
         raise NotFound(f'There is no thread "{thread}".')
+    await await_reply(backend.bus, thread)
     found: list[ThreadEntry] = []
     async with aclosing(backend.bus.threads.entries(thread, cursor)) as entries:
         async for entry in entries:
