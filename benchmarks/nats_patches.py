@@ -71,7 +71,7 @@ async def receiving_replies(client: PatchedClient, fast: bool) -> None:
 
 CASES: dict[str, Case] = {
     "publish_nowait, no headers": publishing(None),
-    "publish_nowait, two headers": publishing({"Nats-Msg-Id": "0123456789abcdef", "Planbus-Quick": "1"}),
+    "publish_nowait, two headers": publishing({"Nats-Msg-Id": "0123456789abcdef", "Planbus-Direct": "1"}),
     "parse one header": parsing(ONE_HEADER),
     "parse the headers of a direct get": parsing(DIRECT_GET),
     "parse the end of a pull": parsing(END_OF_PULL),

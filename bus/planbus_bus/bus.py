@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from planbus_bus.access.login import Login
 from planbus_bus.embedded.lease import join
@@ -46,6 +46,7 @@ from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.listeners import Listeners
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks
+from planbus_schemas.errors import Unreachable
 from planbus_schemas.tools import GUEST, STANDING, Presence
 
 
@@ -125,6 +126,10 @@ class Bus:
     def storage_full_at(self) -> float:
         """When a write last found storage full, by the monotonic clock."""
         return self.js.full_at
+
+    def ignoring_outages(self) -> suppress:
+        """For a loop that polls, and so tries again. A closed connection is no outage."""
+        return suppress(*([] if self.closed else [Unreachable]))
 
     def set_retry_timeout(self, seconds: float) -> None:
         self.js.retry_timeout = seconds

@@ -10,6 +10,9 @@ from nats.aio.msg import Msg
 from planbus_bus.stores.component import Component
 from planbus_bus.transport.connection import Subscription
 from planbus_bus.transport.replies import NoReply, NoResponders
+from planbus_schemas.codes import Code
+from planbus_schemas.messages import Failed
+from planbus_schemas.outcomes import Failure
 
 # After an outage, the time that other processes are given to reconnect too.
 _GRACE_SECONDS = 3.0
@@ -20,6 +23,15 @@ _RETRY_SECONDS = 0.5
 
 ProbeResult = Literal["held", "done", "gone", "silent", "too soon"]
 _REPLIES: dict[bytes, ProbeResult] = {b"1": "held", b"2": "done"}
+
+
+def lost(call: str, *, silent: bool) -> Failed:
+    """The report on a call whose executor is gone, or is `silent` and so may still be running it."""
+    if silent:
+        why = "the executor that has the call has stopped answering"
+    else:
+        why = "the executor that had the call died or lost its connection"
+    return Failed(call=call, failure=Failure(Code.LOST, why), took_effect="running" if silent else "maybe")
 
 
 class ClaimProbe(Component):

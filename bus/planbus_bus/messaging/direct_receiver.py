@@ -87,23 +87,18 @@ class CallMemory:
 class DirectDelivery(Delivery):
     """A direct call at its executor. It has no lease, and only the first reply to it is sent."""
 
-    __slots__ = ("_connection", "_open", "started")
+    __slots__ = ("_connection", "is_answered", "started")
     num_delivered, seq = 1, 0
 
     def __init__(self, connection: Connection, message: Msg) -> None:
         self._read(message)
         self._connection = connection
-        self._open = True
-        self.started = False
+        self.started = self.is_answered = False
 
     async def send_reply(self, data: bytes, headers: Headers = None) -> None:
-        if self._open:
-            self._open = False
+        if not self.is_answered:
+            self.is_answered = True
             await self._connection.publish(self._reply, data, "", headers)
-
-    @property
-    def is_answered(self) -> bool:
-        return not self._open
 
     async def ack(self) -> None:
         """Has the router stop waiting. The result then goes through the inbox."""

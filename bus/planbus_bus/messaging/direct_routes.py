@@ -36,7 +36,6 @@ class Routes:
         self.roster: Roster | None = None
         self._routes: dict[str, _Route] = {}
         self._assigned: Counter[str] = Counter()
-        self._total = 0
         # By executor, until when it gets no direct calls.
         self._suspended: dict[str, float] = {}
 
@@ -91,7 +90,8 @@ class Routes:
         return len(route.ring) if route and route.quick else 0
 
     def has_room(self, queue: str) -> bool:
-        return self._total < _MAX_ASSIGNED and self._assigned[queue] < _ASSIGNED_PER_SLOT * self.width(queue)
+        assigned = self._assigned
+        return assigned.total() < _MAX_ASSIGNED and assigned[queue] < _ASSIGNED_PER_SLOT * self.width(queue)
 
     def assign(self, queue: str) -> str | None:
         """The executor whose turn it is, if the queue `has_room`. Call `release` once it has answered."""
@@ -100,11 +100,9 @@ class Routes:
         route = self._routes[queue]
         route.position = (route.position + 1) % len(route.ring)
         self._assigned[queue] += 1
-        self._total += 1
         return route.ring[route.position]
 
     def release(self, queue: str, count: int) -> None:
-        self._total -= count
         self._assigned[queue] -= count
         if not self._assigned[queue]:
             del self._assigned[queue]

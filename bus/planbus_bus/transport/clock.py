@@ -62,11 +62,7 @@ class Clock:
     @property
     def paused(self) -> bool:
         """One node that agrees is enough, so that a single node with a wrong clock pauses no service."""
-        ours = _offset()
-        for each in self._readings.values():
-            if abs(ours - each.theirs) <= _PAUSE_SKEW:
-                return False
-        return bool(self._readings)
+        return min(map(abs, self._skews()), default=0) > _PAUSE_SKEW
 
 
 def _offset() -> float:

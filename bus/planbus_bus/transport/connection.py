@@ -329,11 +329,8 @@ class Connection:
         """At most once. False if there is no connection to send it on."""
         self._check_loop()
         subject = self._in_domain(subject)
-        return self._client.publish_nowait(subject, data, reply, headers) or await self._publish_slowly(
-            subject, data, reply, headers
-        )
-
-    async def _publish_slowly(self, subject: str, data: bytes, reply: str, headers: Headers) -> bool:
+        if self._client.publish_nowait(subject, data, reply, headers):
+            return True
         try:
             await self._client.publish(subject, data, reply, headers)
         except (nats.errors.ConnectionClosedError, nats.errors.OutboundBufferLimitError, OSError):
@@ -350,11 +347,10 @@ class Connection:
         """
         self._check_loop()
         upload = await self.uploads.acquire(len(data), part_of) if len(data) > _SMALL_BYTES else None
-        reply, future = self._replies.expect(subject := self._in_domain(subject), timeout)
+        reply, future = self._replies.expect(self._in_domain(subject), timeout)
         if upload:
             future.add_done_callback(lambda _: self.uploads.release(upload, len(data) if self.up else 0))
-        sent = self._client.publish_nowait(subject, data, reply, headers)
-        if not (sent or await self._publish_slowly(subject, data, reply, headers)):
+        if not await self.publish(subject, data, reply, headers):
             self._replies.fail(reply)
         return future
 

@@ -216,28 +216,23 @@ class JetStream(JetStreamApi):
         self, stream: str, subject: str, after: int = 0, up_to: int = 2**63
     ) -> AsyncIterator[Stored]:
         """Every message after `after`. Replicas supply most, but only the leader's reply can end the read."""
-        size = _FIRST_BYTES
-        # A single server is its own leader, so its direct reply can end the read.
-        while after < up_to and self.direct.is_current(stream):
+        size, is_current = _FIRST_BYTES, True
+        while after < up_to:
+            # A single server is its own leader, so its direct reply can end the read.
+            if not (is_current := is_current and self.direct.is_current(stream)):
+                if (first := await self.next(stream, subject, after)) is None or first.seq > up_to:
+                    return
+                yield first
+                after = first.seq
             found, is_all = await self.direct.batch(stream, subject, after, up_to - after, size)
             for stored in found:
                 if stored.seq > up_to:
                     return
                 yield stored
                 after = stored.seq
-            if is_all:
+            if is_current and is_all:
                 return
-            if not found:
-                break
-            size = min(4 * size, self.connection.downloads.limit)
-        while after < up_to and (first := await self.next(stream, subject, after)) and first.seq <= up_to:
-            yield first
-            after = first.seq
-            for stored in (await self.direct.batch(stream, subject, after, up_to - after, size))[0]:
-                if stored.seq > up_to:
-                    return
-                yield stored
-                after = stored.seq
+            is_current = is_current and bool(found)
             size = min(4 * size, self.connection.downloads.limit)
 
     async def read_sparse(

@@ -28,6 +28,8 @@ class Tasks:
             log.error("%s", error, exc_info=None if isinstance(error, PlanbusError) else error)
 
     async def wait(self, timeout: float | None = None) -> None:
+        if not self._running:
+            return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while self._running:
@@ -36,8 +38,7 @@ class Tasks:
     async def cancel(self) -> None:
         for task in self._running:
             task.cancel()
-        if self._running:
-            await self.wait(1)
+        await self.wait(1)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

@@ -33,7 +33,7 @@ from planbus_bus.transport.listeners import Listener
 from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
-from planbus_schemas.errors import BadInput, StorageFull, Unreachable
+from planbus_schemas.errors import BadInput, StorageFull
 from planbus_schemas.events import QuestionClosed, Record, RunStarted
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview, Outcome, Question, Report
@@ -194,7 +194,7 @@ class RunClient:
             async with deadline:
                 while not ended.done():
                     if polls:
-                        with self.ignoring_outages():
+                        with self.bus.ignoring_outages():
                             seq, status = await self.bus.log.head(self.id)
                             has_ended = seq and (status is None or status.ended)
                             if has_ended and not ended.done() and (run := await self.read()).end:
@@ -218,9 +218,6 @@ class RunClient:
         finally:
             await subscription.close()
 
-    def ignoring_outages(self) -> contextlib.suppress:
-        return contextlib.suppress(*([] if self.bus.closed else [Unreachable]))
-
     async def follow(self) -> AsyncGenerator[tuple[Run, Record | None], None]:
         """Yields (run, record) for every record, and (run, None) whenever it has caught up. Never ends."""
         await self.require()
@@ -228,7 +225,7 @@ class RunClient:
         history.run.trace_id = self.trace_id or ""
         async with Poller(partial(self.bus.notifications.on_record, self.id)) as poller:
             while True:
-                with self.ignoring_outages():
+                with self.bus.ignoring_outages():
                     async for record in history.read_new():
                         self.raise_if_deleted(history.run)
                         yield history.run, record
@@ -391,7 +388,7 @@ class RunClient:
         pause = _POLL_SECONDS
         async with Poller(partial(self.bus.notifications.on_record, self.id)) as poller:
             while True:
-                with self.ignoring_outages():
+                with self.bus.ignoring_outages():
                     self.raise_if_deleted(run := await self._histories.read(self.id))
                     if closed := run.questions.closed.get(question):
                         return closed

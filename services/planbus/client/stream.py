@@ -84,7 +84,7 @@ class RunStream:
             while True:
                 self._woken.clear()
                 behind, self._behind = self._behind, False
-                with self._run.ignoring_outages():
+                with self._bus.ignoring_outages():
                     if behind:
                         async for event in self._events():
                             # The end comes after the last of the text.
@@ -104,7 +104,7 @@ class RunStream:
                 if not await wait_for_event(self._woken, _POLL_SECONDS):
                     self._behind = True
                     if not self._history.last:
-                        with self._run.ignoring_outages():
+                        with self._bus.ignoring_outages():
                             await self._run.read()
 
     def _on_record(self) -> None:

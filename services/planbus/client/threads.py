@@ -1,7 +1,6 @@
 """`Thread`: a conversation, whose messages start runs or reach the live one."""
 
 import asyncio
-import contextlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,7 +26,7 @@ from planbus.telemetry.spans import client_span
 from planbus_bus.bus import Bus
 from planbus_bus.stores.inbox import CLIENT, ROUTER
 from planbus_bus.stores.threads import Posted
-from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 from planbus_schemas.messages import MAX_POST_LENGTH, Post, WorldKeys, wrap
 from planbus_schemas.names import checked, thread_run_id
@@ -125,7 +124,7 @@ class ThreadClient:
         """
         bus, pause = self._bus, _FIRST_PAUSE
         while True:
-            with self._ignoring_outages():
+            with bus.ignoring_outages():
                 if (last is None or last.final) and await next_message(bus, self.id, last) == message:
                     return RunClient(bus, message.run_id, message.trace_id, self._histories)
                 if entry := await bus.threads.entry_of(self.id, message.id):
@@ -135,11 +134,8 @@ class ThreadClient:
                     raise BadInput(f'Message "{message.id}" has been deleted with its run.')
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LAST_PAUSE)
-            with self._ignoring_outages():
+            with bus.ignoring_outages():
                 last = await bus.threads.last(self.id)
-
-    def _ignoring_outages(self) -> contextlib.suppress:
-        return contextlib.suppress(*([] if self._bus.closed else [Unreachable]))
 
     async def messages(self) -> list[Message]:
         await await_reply(self._bus, self.id)

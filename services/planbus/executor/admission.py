@@ -8,6 +8,7 @@ from typing import NamedTuple
 from planbus.executor.invocation import failed
 from planbus.policy.rates import wait_for_rate
 from planbus_bus.bus import Bus
+from planbus_bus.messaging.claim_probe import lost
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
@@ -122,9 +123,7 @@ class Admission:
             return ClaimResult.LEAVE
         if status == "too soon":
             return Requeue(1)
-        if status == "silent":
-            return failed(call, Code.LOST, "the executor that has the call has stopped answering", "running")
-        return failed(call, Code.LOST, "the executor that had the call died or lost its connection", "maybe")
+        return lost(call.id, silent=status == "silent")
 
     async def _wait_for_rate(self, pool: str, rate: float) -> Requeue | None:
         if (later := await wait_for_rate(self._claims, pool, rate)) is not None:

@@ -18,7 +18,7 @@ class PastStep:
     value: Any = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class ValidationContext:
     """The run so far, and the tools by pool.
 

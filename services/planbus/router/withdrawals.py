@@ -9,23 +9,21 @@ from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall
 from planbus_bus.bus import Bus
+from planbus_bus.messaging.claim_probe import lost
 from planbus_bus.messaging.direct_calls import ProbeResult
 from planbus_bus.stores.inbox import ROUTER
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
-from planbus_schemas.names import principal_value
+from planbus_schemas.names import TENANT, principal_value
 from planbus_schemas.outcomes import Failure
 
 _DECLINED = Failure(Code.UNAVAILABLE, "its executor never started the direct call")
-_LOST: dict[ProbeResult, str] = {
-    "gone": "the executor that had the call died or lost its connection",
-    "silent": "the executor that has the call has stopped answering",
-    "lost": "the executor that had the call has no result for it",
-}
+_NO_RESULT = Failure(Code.LOST, "the executor that had the call has no result for it")
+_LOST = "gone", "silent", "lost"
 
 
 def tenant_of(run: Run) -> str:
-    return principal_value(run.submission.principal, "tenant")
+    return principal_value(run.submission.principal, TENANT)
 
 
 def _report(run: Run, pool: str, failed: m.Failed) -> m.Envelope:
@@ -57,11 +55,11 @@ async def probe(bus: Bus, run: Run, command: c.Probe) -> list[m.Envelope]:
             continue
         if state == "unstarted" or (state in _LOST and call.effect == "read" and call.idempotent):
             reports.append(unstarted(run, call.pool, call.call))
-        elif state in _LOST:
-            failed = m.Failed(call=call.call, failure=Failure(Code.LOST, _LOST[state]), took_effect="maybe")
-            if state == "silent":
-                failed.took_effect = "running"
+        elif state == "lost":
+            failed = m.Failed(call=call.call, failure=_NO_RESULT, took_effect="maybe")
             reports.append(_report(run, call.pool, failed))
+        elif state in _LOST:
+            reports.append(_report(run, call.pool, lost(call.call, silent=state == "silent")))
     return reports
 
 

@@ -86,7 +86,7 @@ class BaseRun:
             return ""
         if not task.parent and (task.step.for_each is not None or task.next_wait):
             return ""
-        return pool_of(self.submission.app, task.tool)
+        return self.pool(task)
 
     def has_unknown_outcome(self, pool: str) -> bool:
         unknown = self.calls.unknown
@@ -99,7 +99,7 @@ class BaseRun:
     def args(self, task: Task, fallback_index: int | None = None) -> dict[str, Any]:
         """The arguments of the task's present call, or of another of its calls. Raises BadReference."""
         index = task.fallback_index if fallback_index is None else fallback_index
-        args: dict[str, Any] = resolve(task.template(index), self.scope(task))
+        args: dict[str, Any] = self.resolve(task.template(index), task)
         # Joined after resolving, so that nothing a model wrote is read as a reference.
         args = args | task.filled.args if task.filled.args and not index else args
         return args | task.corrections[index] if index in task.corrections else args

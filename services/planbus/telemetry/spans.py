@@ -78,6 +78,10 @@ class _Current:
         self._opened.end()
 
 
+def _parent(tracer: "Tracer", traceparent: str | None, trace_id: str) -> Parent:
+    return Parent.parse(traceparent) or Parent(trace_id, None, tracer.samples(trace_id))
+
+
 @contextmanager
 def span(
     name: str,
@@ -91,7 +95,7 @@ def span(
     if (tracer := providers.tracer) is None:
         yield ActiveSpan(trace_id, traceparent)
         return
-    parent = Parent.parse(traceparent) or Parent(trace_id, None, tracer.samples(trace_id))
+    parent = _parent(tracer, traceparent, trace_id)
     with _Current(tracer, tracer.start(name, parent, attributes, kind=kind)) as opened:
         yield opened
 
@@ -142,9 +146,7 @@ def _server_span(
     with _RequestScope(context, traceparent) as opened:
         if tracer := providers.tracer:
             merged = {names.RUN_ID: context.run_id, names.STEP_ID: context.step, **attributes}
-            parent = Parent.parse(traceparent) or Parent(
-                opened.trace_id, None, tracer.samples(opened.trace_id)
-            )
+            parent = _parent(tracer, traceparent, opened.trace_id)
             with _Current(
                 tracer, tracer.start(name, parent, merged, kind="SERVER", span_id=span_id)
             ) as opened:

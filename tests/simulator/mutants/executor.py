@@ -58,7 +58,7 @@ MUTANTS = {
     ),
     "dead-holder-ignored": Mutant(
         "An executor that finds a claim whose holder is gone reports the attempt lost.",
-        [before(ADMISSION, 'if status == "silent":', "return ClaimResult.DROP")],
+        [before(ADMISSION, "return lost(call.id", "return ClaimResult.DROP")],
         "executors die",
         breaks=(2,),
     ),

@@ -66,7 +66,7 @@ class RunWatcher:
                 elif run.end:
                     return run
                 else:
-                    with self.client.ignoring_outages():
+                    with self.client.bus.ignoring_outages():
                         if blocked := await self._handle_questions(run):
                             return blocked
                     await asyncio.sleep(_BATCH_SECONDS)

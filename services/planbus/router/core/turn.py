@@ -8,7 +8,7 @@ import msgspec
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
 from planbus.common.jsonschema.keywords import as_field
-from planbus.plans.references import BadReference, Reference, resolve, resolve_part, scan
+from planbus.plans.references import BadReference, references_in, resolve, resolve_part
 from planbus.policy.budgets import NO_BALANCES
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.settings import Retries
@@ -37,9 +37,7 @@ class TooLarge(BadReference):
 def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None:
     """Each result is bounded, but a plan may refer to it many times. This counts before anything is built."""
     total = 0
-    for reference in scan(template):
-        if not isinstance(reference, Reference):
-            continue
+    for reference in references_in(template):
         try:
             value = resolve_part(reference, lookup)
         except BadReference:
@@ -113,7 +111,7 @@ class Turn:
         self.now = now
         self.policy = policy
         self._shared = env
-        self.env = self._environment() if run.submission.private else env
+        self.env = self._environment()
         self.slots: Slots | None = None
         #: Whether a ready task has been left for a slot in the next turn.
         self.awaits_slots = False
