@@ -5,7 +5,8 @@ from pathlib import Path
 from planbus.hosting.app import definition_of
 from planbus.hosting.loading import load_app
 from planbus.policy.files import load_grant, load_policy
-from planbus.policy.policy import Policy, Rule, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import Rule, RuleInput
 from planbus.policy.settings import Retries
 from support.calls import invoke
 

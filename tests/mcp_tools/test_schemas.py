@@ -10,7 +10,8 @@ from planbus.mcp.config import parse_servers
 from planbus.mcp.elicitation import clarification
 from planbus.mcp.tool_specs import parse_tool
 from planbus.policy.grant import Grant
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from support.fake_mcp import READ, FakeServer, takes, tool

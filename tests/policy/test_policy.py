@@ -1,7 +1,8 @@
 import pytest
 
 from planbus.policy.files import load_policy
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 

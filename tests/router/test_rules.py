@@ -11,7 +11,8 @@ from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 from planbus import App
 from planbus.hosting.app import definition_of
 from planbus.policy.files import load_policy
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec

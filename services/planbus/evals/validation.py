@@ -6,12 +6,13 @@ from planbus.common.jsonschema.validate import violations
 from planbus.common.text import listing, preview, suggest
 from planbus.evals.cases import CallPattern, Case
 from planbus.policy import policy
+from planbus.policy.rule import RuleInput
 from planbus_schemas.tools import ToolSpec, among, name_in
 
 
 def validate_case(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy.Policy) -> Iterator[str]:
     """The problems with the case, each prefixed by its key."""
-    allowed = rules.setting("allowed_tools", policy.RuleInput(case.principal or {}))[0]
+    allowed = rules.setting("allowed_tools", RuleInput(case.principal or {}))[0]
     offered = [s for s in specs if among(app, s.pool, case.tools) and among(app, s.pool, allowed)]
     names = [name_in(app, spec.pool) for spec in specs]
     for key, match in _tool_patterns(case):

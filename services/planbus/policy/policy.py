@@ -1,34 +1,27 @@
 """Policy: what the router allows, asks about, retries and bounds. docs/policy.md is its reference."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import msgspec
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
-from planbus.common.config import ArgsSchema, parse_strict
-from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
-from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
+from planbus.common.config import parse_strict
+from planbus.common.jsonschema.validate import Undecidable
 from planbus.common.text import preview, suggest
 from planbus.policy.budgets import Budget, Cap
 from planbus.policy.invisible import refuse_invisible
-from planbus.policy.principals import check_principal, group_of, has_entries
-from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
+from planbus.policy.principals import group_of, has_entries
+from planbus.policy.rule import Rule, RuleInput, Suspicion
+from planbus.policy.settings import DEFAULTS, Settings
 from planbus.policy.typos import (
-    Typo,
     is_near_miss,
     matches_tool,
-    nearly_matches_tool,
-    tool_typo_message,
-    typos_in,
 )
-from planbus.policy.unchecked import unchecked_reason
 from planbus_schemas.budgets import Quota
-from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import TENANT, USER
 from planbus_schemas.plans import Limits
@@ -37,154 +30,13 @@ from planbus_schemas.tools import PROMPT, ToolSpec
 # What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
 _IF_UNDECIDABLE = {"review": "deny", "on_unknown": "ask"}
 _MAX_CACHED_TOOLS = 20_000
-_QUOTA_SETTINGS = "concurrency", "rate"
 #: A setting's value, and the name of the rule that gave it.
 _Found = tuple[Any, str]
-
-
-@dataclass(slots=True)
-class RuleInput:
-    """What a rule is matched against: a run's principal and, for a call, its tool and arguments."""
-
-    principal: Mapping[str, Any]
-    tool: ToolSpec | None = None
-    args: dict[str, Any] | None = None
-    # Cached by the rule's id, since arguments may be large. Holding the rule keeps its id from reuse.
-    _verdicts: dict[int, tuple["Rule", bool]] = field(default_factory=dict, init=False, compare=False)
 
 
 class Refusal(NamedTuple):
     message: str
     rule: str
-
-
-@dataclass(slots=True)
-class _Suspicion:
-    """A rule seems to have a typo, unless some tool `clears` it by matching the rule as written."""
-
-    message: str
-    clears: Callable[[ToolSpec], bool]
-    cleared_by: ToolSpec | None = None
-
-    def is_uncleared(self, pools: Mapping[str, ToolSpec]) -> bool:
-        # The tools are searched again only once the one that was found has gone or changed.
-        if self.cleared_by is None or pools.get(self.cleared_by.pool) is not self.cleared_by:
-            self.cleared_by = next(filter(self.clears, pools.values()), None)
-        return self.cleared_by is None
-
-
-class Rule(Settings):
-    tool: Pattern | None = None
-    effect: Effect | None = None
-    args: Annotated[ArgsSchema, Field(min_length=1)] | None = None
-    principal: Annotated[dict[str, Any], Field(min_length=1)] | None = None
-
-    review: Literal["allow", "ask", "deny"] | None = None
-    per: PrincipalKey | None = None
-
-    @model_validator(mode="after")
-    def _validate_rule(self) -> Self:
-        settings = [name for name in (*Settings.model_fields, "review") if getattr(self, name) is not None]
-        if not settings:
-            raise ValueError(
-                "this rule sets nothing. Add `review: allow`, `ask` or `deny`, or another setting"
-            )
-        matches_calls = self.tool is not None or self.effect is not None or self.args is not None
-        if matches_calls and (misplaced := [name for name in settings if name in RUN_SETTINGS]):
-            raise ValueError(
-                f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
-            )
-        if self.per and (other := [name for name in settings if name not in _QUOTA_SETTINGS]):
-            raise ValueError(f"`per` is for `rate` and `concurrency`. Give `{other[0]}` a rule of its own")
-        if self.per and self.args is not None:
-            raise ValueError("a rule with `per` counts all of a tool's calls, so leave `args` out")
-        if self.concurrency and not self.per and (self.args is not None or self.principal is not None):
-            raise ValueError(
-                "`concurrency` is for a tool's whole pool, so match on `tool` or `effect` only, "
-                "or add `per: tenant`"
-            )
-        if self.unavailable_after and self.args is not None:
-            raise ValueError("`unavailable_after` holds whatever the arguments, so leave `args` out")
-        check_principal(self.principal)
-        return self
-
-    @cached_property
-    def _sets(self) -> frozenset[str]:
-        names = (n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
-        return frozenset(f"{name} per {self.per}" if self.per else name for name in names)
-
-    @property
-    def _bars_names(self) -> bool:
-        return bool(self.approvers) or self.self_approval is False
-
-    def _fits_loosely(self, case: RuleInput) -> bool:
-        """Whether the call, which it matches, has a value that it does not bound: null, for a `maximum`."""
-        if self.args is None or case.tool is None or case.args is None:
-            return False
-        args = with_numbers(self.args, with_defaults(case.tool.args, case.args))
-        return not evaluate(self._permitted, args, formats=True)
-
-    @cached_property
-    def _permitted(self) -> Any:
-        return tightened(self.args, present=True)
-
-    def _covers(self, spec: ToolSpec) -> bool:
-        return self.effect in (None, spec.effect) and (self.tool is None or matches_tool(self.tool, spec))
-
-    @cached_property
-    def _quota(self) -> dict[str, Any]:
-        return self.model_dump(include=set(_QUOTA_SETTINGS), exclude_none=True)
-
-    def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
-        if self.principal is None:
-            return True
-        # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
-        return has_entries(principal, self.principal, exactly=self.review == "allow")
-
-    def matches(self, case: RuleInput) -> bool:
-        """Raises Undecidable, unless another of its conditions is known to fail."""
-        if (known := case._verdicts.get(id(self))) is None:
-            known = case._verdicts[id(self)] = self, self._matches(case)
-        return known[1]
-
-    def _matches(self, case: RuleInput) -> bool:
-        if (spec := case.tool) is None:
-            if self.tool is not None or self.effect is not None or self.args is not None:
-                return False
-        elif not self._covers(spec):
-            return False
-        if not (verdict := self._is_for(case.principal)):
-            return False
-        if spec and self.args is not None and (case.args is None or not self._fits(spec, case.args)):
-            return False
-        if isinstance(verdict, Undecidable):
-            raise verdict
-        return True
-
-    def _fits(self, spec: ToolSpec, args: dict[str, Any]) -> bool:
-        """A value of a type that the schema does not bound matches any rule but one that allows."""
-        # With the defaults filled in, or leaving an argument out would slip under a bound on it.
-        args = with_defaults(spec.args, args)
-        if self.review == "allow":
-            fits = evaluate(self._permitted, with_numbers(self.args, args), formats=True)
-        else:
-            fits = restriction_matches(self.args, args)
-        # Only a verdict that lets the call through depends on the tool's own validation.
-        lets_through = (self.review and fits == (self.review == "allow")) or (self._bars_names and not fits)
-        if lets_through and (why := unchecked_reason(self.args, spec.args, args)):
-            raise Undecidable(why)
-        return fits
-
-    def _suspicions(self, spec: ToolSpec) -> Iterator[_Suspicion]:
-        """The typos that this rule would have, were this the only tool."""
-        if self._covers(spec):
-            for typo in typos_in(self.args, spec) if self.args else ():
-                yield _Suspicion(typo.message, partial(self._clears, typo))
-        elif self.tool and self.effect in (None, spec.effect) and nearly_matches_tool(self.tool, spec):
-            yield _Suspicion(tool_typo_message(self.tool, spec), partial(matches_tool, self.tool))
-
-    def _clears(self, typo: Typo, spec: ToolSpec) -> bool:
-        return self._covers(spec) and typo.is_valid_for(spec)
 
 
 class _ForTool(NamedTuple):
@@ -194,7 +46,7 @@ class _ForTool(NamedTuple):
     #: Those of the policy's `_conditional_rules` that cover the tool.
     conditional: list[tuple[int, Rule]]
     #: The suspected typos of the rules that restrict a call.
-    suspicions: list[tuple[int, _Suspicion]]
+    suspicions: list[tuple[int, Suspicion]]
 
 
 class Policy(Settings):
@@ -289,7 +141,7 @@ class Policy(Settings):
                     if not rule.matches(case):
                         continue
                     loose.append(found)
-                    if not rule._fits_loosely(case):
+                    if not rule.fits_loosely(case):
                         value, rule_name = loose.pop()
                         break
             for later, later_name in [*loose[1:], (value, rule_name)] if loose else ():
@@ -326,7 +178,7 @@ class Policy(Settings):
         for per, rule in self._quota_rules:
             with contextlib.suppress(Undecidable):
                 if rule.matches(case):
-                    found[per] = rule._quota | found.get(per, {})
+                    found[per] = rule.quota | found.get(per, {})
         return tuple(Quota(per, group_of(case.principal, per), **each) for per, each in found.items())
 
     @cached_property
@@ -344,9 +196,9 @@ class Policy(Settings):
         decided: set[str] = set()
         for index, rule in self._conditional_rules_for(case.tool):
             try:
-                if not rule._sets <= decided and rule.matches(case):
+                if not rule.sets <= decided and rule.matches(case):
                     # Limits combine, so a later rule's count too.
-                    decided |= rule._sets - {"limits"}
+                    decided |= rule.sets - {"limits"}
             except Undecidable as why:
                 what, name = "call" if case.tool else "run", f"rules[{index}]"
                 return Refusal(
@@ -371,10 +223,10 @@ class Policy(Settings):
             found = [
                 (index, suspicion)
                 for index, rule in enumerate(self.rules)
-                if rule.review in ("ask", "deny") or rule._bars_names
+                if rule.review in ("ask", "deny") or rule.bars_names
                 for suspicion in self._suspicions_of(index, spec)
             ]
-            covering = [each for each in self._conditional_rules if each[1]._covers(spec)]
+            covering = [each for each in self._conditional_rules if each[1].covers(spec)]
             known = self._by_pool[spec.pool] = _ForTool(spec, covering, found)
         return known
 
@@ -382,13 +234,13 @@ class Policy(Settings):
     def _by_pool(self) -> dict[str, _ForTool]:
         return {}
 
-    def _suspicions_of(self, index: int, spec: ToolSpec) -> list[_Suspicion]:
+    def _suspicions_of(self, index: int, spec: ToolSpec) -> list[Suspicion]:
         """A typo does no harm where earlier rules decide all that the corrected rule would."""
-        if spec.name.startswith("@") or not (found := list(self.rules[index]._suspicions(spec))):
+        if spec.name.startswith("@") or not (found := list(self.rules[index].suspicions(spec))):
             return []
         earlier = (rule for rule in self.rules[:index] if not (rule.args or rule.principal))
-        decided = {name for rule in earlier if rule._covers(spec) for name in rule._sets}
-        return [] if self.rules[index]._sets <= decided else found
+        decided = {name for rule in earlier if rule.covers(spec) for name in rule.sets}
+        return [] if self.rules[index].sets <= decided else found
 
     def inspect(self, specs: Iterable[ToolSpec], whose: str = "of this app") -> list[str]:
         """Raises BadInput for a rule that nearly names one of these tools, or an argument or a value of one.
@@ -419,18 +271,13 @@ class Policy(Settings):
             if rule.review and rule.matches(case):
                 break
             stops = rule.review == "deny" or (rule.review == "ask" and not approved)
-            if stops and case.tool and rule._is_for(case.principal):
+            if stops and case.tool and rule.is_for(case.principal):
                 found[f"rules[{index}]"] = rule.args
         for name in ("approvers", "self_approval") if approved and case.tool else ():
             for rule, (_, place) in self._sources[name][0]:
                 if rule.matches(case):
                     break
-                if (
-                    rule._bars_names
-                    and case.tool
-                    and rule._covers(case.tool)
-                    and rule._is_for(case.principal)
-                ):
+                if rule.bars_names and case.tool and rule.covers(case.tool) and rule.is_for(case.principal):
                     found[place.partition(".")[0]] = rule.args
         return found
 
@@ -442,7 +289,7 @@ class Policy(Settings):
         """A submission can narrow a limit and never widen it."""
         limits = self._common_limits
         for rule, (bounds, _) in reversed(self._sources["limits"][0]) if self.rules else ():
-            if rule._is_for(principal) is True:
+            if rule.is_for(principal) is True:
                 limits = msgspec.structs.replace(limits, **bounds._given)
         if not asked:
             return limits

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 import msgspec
 
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.policy.select import PolicyData, Stored, retention_order, select
 from planbus.policy.store import DEFAULT_RETENTION, submission_refusal
 from planbus_bus.bus import Bus

@@ -146,7 +146,7 @@ MUTANTS = {
     ),
     "rule-fails-open": Mutant(
         "A rule that cannot be evaluated refuses the call.",
-        [instead("planbus.policy.policy", "raise verdict", "return False")],
+        [instead("planbus.policy.rule", "raise verdict", "return False")],
         "a command runs beside the services",
         breaks=("policy",),
     ),

@@ -7,7 +7,7 @@ from collections import Counter
 from planbus.common.json_values import compact
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import dependencies
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core.commands import Send
 from planbus.runs.assumptions import FactRead
 from planbus.runs.fills import Fill

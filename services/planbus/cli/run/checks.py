@@ -22,7 +22,8 @@ from planbus.plans.parse import parse_plan
 from planbus.plans.references import INPUT
 from planbus.plans.validate import validate
 from planbus.policy.files import load_policy
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.policy.select import select
 from planbus.runs.secrets import mask_of_plan, tools_for_masking
 from planbus.runs.state import Run

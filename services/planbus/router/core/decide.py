@@ -9,7 +9,8 @@ from planbus.common.config import parse_strict
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CHECK_METER
 from planbus.policy.budgets import NO_BALANCES, Balances
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.policy.settings import Bounds
 from planbus.router.core import (
     allowances,

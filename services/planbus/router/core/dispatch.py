@@ -11,7 +11,7 @@ from planbus.common.jsonschema.validate import violations
 from planbus.common.text import preview
 from planbus.plans.references import BadReference, list_reference
 from planbus.plans.secrets import Mask
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core import (
     assumptions,
     budget,

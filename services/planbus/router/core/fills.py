@@ -11,7 +11,7 @@ from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.jsonschema.validate import violations
 from planbus.common.text import listing, preview
 from planbus.plans.secrets import Mask
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.fills import Fill

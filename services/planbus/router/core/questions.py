@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.json_values import check_json, same
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.questions import OpenQuestion, response_error

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core.turn import Turn, require_size
 from planbus.runs.repeats import MadeCall, fingerprints, is_repeatable
 from planbus.runs.side_effects import FATES

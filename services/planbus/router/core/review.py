@@ -10,7 +10,7 @@ from planbus.common.json_values import digest, same
 from planbus.common.jsonschema.defaults import effective_args
 from planbus.common.text import listing
 from planbus.plans.references import BadReference, roots
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core import conditions, step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.approvals import Approval

@@ -10,7 +10,8 @@ from planbus.common.jsonschema.costs import CheckMeter
 from planbus.common.jsonschema.keywords import as_field
 from planbus.plans.references import BadReference, references_in, resolve, resolve_part
 from planbus.policy.budgets import NO_BALANCES
-from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.policy import Policy
+from planbus.policy.rule import RuleInput
 from planbus.policy.settings import Retries
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from planbus.policy.policy import RuleInput
+from planbus.policy.rule import RuleInput
 from planbus.router.core import review, step_outcomes
 from planbus.router.core.interrupts import record_unknown, stop
 from planbus.router.core.turn import Turn
