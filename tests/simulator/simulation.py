@@ -19,6 +19,7 @@ from simulator.ledger import Ledger
 from simulator.loop import Kernel, Process
 from simulator.model.server import Server
 from simulator.patches import simulated
+from simulator.pauses import Pauses
 from simulator.person import NAME, Person, insist
 from simulator.quotas import Quotas
 from simulator.referee import Referee
@@ -53,6 +54,8 @@ class Simulation(logging.Handler):
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
         self.quotas = Quotas(self.server, self.fail)
+        self.pauses = Pauses(seed, self.theme, self.fail)
+        self.ledger.watchers.append(self.pauses.on_start)
         self.referee.spending.shared = next(
             (each["usd"] for each in self.theme.policy.get("budgets", ())), None
         )
@@ -101,6 +104,7 @@ class Simulation(logging.Handler):
             self.note("claims", f"{words[-1]}: {message.data.decode()}")
         self.referee.on_stored(message)
         self.quotas.on_stored(message)
+        self.pauses.on_stored(message)
 
     def run(self):
         logger = logging.getLogger("planbus")
@@ -136,6 +140,8 @@ class Simulation(logging.Handler):
             await self.referee.triggers.lead_in()
             self.faults.begin()
             person.begin(self.referee.chats, self.referee.triggers)
+            for errand in self.pauses.errands(client, insist):
+                person.errand(errand)
             await self._rest()
             if self._unfinished() or person.parked:
                 self.faults.calm()

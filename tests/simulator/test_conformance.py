@@ -205,6 +205,22 @@ async def leases(p):
     await p.put("call.a", "work", id="work")
 
 
+async def pauses(p):
+    await p.open("call")
+    await p.consume("call", "call.a")
+    for name in "c", "missing":
+        reply = await p.api(f"CONSUMER.PAUSE.call.{name}", {"pause_until": "2200-01-01T00:00:00Z"})
+        p.seen.append((bool(reply.get("paused")), reply.get("error", {}).get("err_code")))
+    config = (await p.api("CONSUMER.INFO.call.c", {}))["config"]
+    unpaused = {key: value for key, value in config.items() if key != "pause_until"}
+    updated = await p.api("CONSUMER.CREATE.call.c", {"stream_name": "call", "config": unpaused})
+    p.seen.append((config["pause_until"], updated["config"].get("pause_until")))
+    await p.put("call.a", "work")
+    await p.hear(await p.pull("call", 0.05))
+    p.seen.append((await p.api("CONSUMER.PAUSE.call.c", {}))["paused"])
+    await p.hear(await p.pull("call"))
+
+
 async def partitions(p):
     await p.open("inbox")
     await p.consume(
@@ -296,7 +312,7 @@ async def for_real(script, url, restart=None, replicas=1):
 
 
 @pytest.mark.parametrize(
-    "script", [appends, captures, deleted_consumers, batches, leases, partitions, schedules, restarts]
+    "script", [appends, captures, deleted_consumers, batches, leases, pauses, partitions, schedules, restarts]
 )
 async def test_the_model_behaves_as_one_server_does(script, tmp_path):
     server = Server(tmp_path)

@@ -44,6 +44,8 @@ class Theme:
     threads: int = 0
     #: Whether the planners declare triggers, and the person fires them.
     triggers: bool = False
+    #: Whether the person pauses `append` now and then.
+    pauses_tools: bool = False
     #: Whether `append` may get a `concurrency` or a `rate`, which keeps its calls in the queue.
     limited: bool = True
     #: For each tool of an executor. With one, calls queue.
@@ -213,6 +215,7 @@ THEMES = (
         cancels=0.5,
         policy={"unavailable_after": 300},
         runs=8,
+        pauses_tools=True,
         limited=False,
         slots=(2, 8, 8),
         seconds=(*[0] * 8, 0.01, 0.01, 0.1),

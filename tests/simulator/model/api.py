@@ -98,7 +98,8 @@ def _create_consumer(server, stream, body, name, *_):
         known = stream.consumers[name] = Consumer(server, stream, body["config"])
     elif known.config != body["config"] and body.get("action") == "create":
         raise Refusal(10148, "consumer already exists")
-    known.config = body["config"]
+    # Only CONSUMER.PAUSE changes that of a consumer that exists.
+    known.config = body["config"] | {key: known.config[key] for key in known.config.keys() & {"pause_until"}}
     known.serve()
     return known.info()
 
@@ -116,6 +117,14 @@ def _delete_consumer(server, stream, body, name):
     consumer.pending.clear()
     consumer.drop_pulls("409")
     return {"success": True}
+
+
+def _pause_consumer(server, stream, body, name):
+    """Every deadline counts as one that never comes. As on nats-server, a resume wakes no waiting pull."""
+    if (consumer := stream.consumers.get(name)) is None:
+        raise Refusal(10014, "consumer not found")
+    consumer.config = {key: value for key, value in consumer.config.items() if key != "pause_until"} | body
+    return {"paused": bool(body)}
 
 
 def _consumers(server, stream, body):
@@ -136,6 +145,7 @@ _ON_A_STREAM = {
     "CONSUMER.DELETE": _delete_consumer,
     "CONSUMER.INFO": _consumer,
     "CONSUMER.LIST": _consumers,
+    "CONSUMER.PAUSE": _pause_consumer,
     "CONSUMER.NAMES": _consumer_names,
 }
 

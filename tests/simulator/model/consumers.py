@@ -65,7 +65,7 @@ class Consumer:
             self.server.send(pull.reply, b"", {"Status": status})
 
     def serve(self):
-        while self.pulls and (queue := self._next()):
+        while self.pulls and not self.config.get("pause_until") and (queue := self._next()):
             pull = min(self.pulls, key=lambda each: each.priority)
             self.pulls.remove(pull)
             if not self.server.listeners(pull.reply):

@@ -92,6 +92,18 @@ MUTANTS = {
         READS,
         breaks=(2,),
     ),
+    "pause-read-first": Mutant(
+        "A router sends no direct call between hearing of a pause and reading it.",
+        [instead("planbus_bus.messaging.direct_routes", " or self.unread_changes or", " or")],
+        RACES,
+        breaks=(25,),
+    ),
+    "deferred-timer-dropped": Mutant(
+        "A timer that a record with direct calls defers is stored before the acknowledgement.",
+        [instead(FAST_PATH, "outbox.timer is not None, None", "False, None")],
+        READS,
+        breaks=(2,),
+    ),
     "timer-not-owed": Mutant(
         "After a load, the router sends the timer that direct calls may have deferred.",
         [instead(PROCESSOR, "history.last.stored_at is None", "False")],
