@@ -103,7 +103,9 @@ export function card({ question, closed }, { onward, done }) {
   const makeForm = () => {
     if (question.kind === "approval")
       return may("approver") ? verdictForm(what, say) : h("p.soft", "It waits for an approver.");
-    return may("client", "approver") ? answerForm(what, question, say) : h("p.soft", "It waits for an answer.");
+    return may("client", "approver")
+      ? answerForm(what, question, say)
+      : h("p.soft", "It waits for an answer.");
   };
   const ending = closed ? closing(closed) : sent.has(key) && pending(sent.get(key));
   return h(

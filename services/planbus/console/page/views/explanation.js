@@ -7,7 +7,12 @@ import { link } from "../route.js";
 import { counted, duration, ended, priced, some } from "../format.js";
 import { budget, meter } from "./budget.js";
 
-const PARTY_NAMES = { planner: "the planner", router: "the router", executor: "an executor", person: "a person" };
+const PARTY_NAMES = {
+  planner: "the planner",
+  router: "the router",
+  executor: "an executor",
+  person: "a person",
+};
 const FAILURE_EVENTS = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
 const WARNING_EVENTS = ["retrying", "fell_back", "question_asked"];
 const [FIRST, LAST, SPENDERS] = [100, 300, 8];

@@ -136,7 +136,11 @@ function items({ node, items: page, matching }, route) {
 
 function attempt(span) {
   const { outcome, kind } = span;
-  const open = ["question", "wait"].includes(kind) ? "waiting" : ["backoff", "delay"].includes(kind) ? "delayed" : "running";
+  const open = ["question", "wait"].includes(kind)
+    ? "waiting"
+    : ["backoff", "delay"].includes(kind)
+      ? "delayed"
+      : "running";
   const look =
     outcome === null
       ? open
