@@ -271,7 +271,7 @@ def test_a_models_trials_are_counted_paid_for_and_replayed_whatever_the_policy_p
 
 
 def test_the_page_is_true(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/evals.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/testing.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("cases.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     names = {}

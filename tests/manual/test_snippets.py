@@ -38,7 +38,7 @@ PRINTS = {
     "docs/agents.md": "{'usd': 7.0}\n",
     "docs/approvals.md": snippets("docs/approvals.md", "text")[0],
     "docs/client.md": "Hello, world\n",
-    "docs/threads.md": "Order 17 is on its way. 2\n",
+    "docs/chat.md": "Order 17 is on its way. 2\n",
     "docs/world.md": "5 3 confidence: stocktake is the most confident, at 0.9\n",
 }
 ANSWERS = {"README.md": ("notes.txt", "2 lines"), "docs/planners.md": ("tea", "tea costs 3.5")}
@@ -55,7 +55,7 @@ def test_the_python_of_a_page_runs(page, nats, monkeypatch, capsys):
     monkeypatch.setattr(logging.getLogger("shop"), "handlers", [])
     monkeypatch.setenv("TRACKER_TOKEN", "a-token")
     Path("mcp.json").write_text(snippets("docs/mcp.md", "json")[0])
-    Path("cases.yaml").write_text(snippets("docs/evals.md", "yaml")[0])
+    Path("cases.yaml").write_text(snippets("docs/testing.md", "yaml")[0])
     Path("notes.txt").write_text("one\ntwo\n")
 
     exec(compile("\n".join(snippets(page, "python")), page, "exec"), vars(module))

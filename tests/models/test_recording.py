@@ -12,7 +12,7 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 from planbus_schemas.outcomes import Cost
 
-PAGE = (Path(__file__).parents[2] / "docs/providers.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
 class Counting:

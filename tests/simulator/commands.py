@@ -28,7 +28,7 @@ def _seeds(text):
 
 
 def _parser():
-    parser = argparse.ArgumentParser("python tests/simulator", description="See docs/simulator.md.")
+    parser = argparse.ArgumentParser("python tests/simulator", description="See docs/verification.md.")
     commands = parser.add_subparsers(required=True)
     run = commands.add_parser("run", help="simulate seeds, and report each that breaks an invariant")
     run.add_argument("seeds", type=_seeds, help="SEED, or FIRST:END")

@@ -90,7 +90,7 @@ def test_an_edit_that_no_longer_fits_is_refused(old, new, why):
 
 
 def test_the_page_gives_every_mutant_with_its_rule_and_its_check():
-    page = (HERE.parents[1] / "docs" / "simulator.md").read_text()
+    page = (HERE.parents[1] / "docs" / "verification.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| (.*) \| (.*) \|$", page, re.M)
     assert rows == [
         (name, mutant.rule, ", ".join(map(str, mutant.breaks)) or "covered")

@@ -103,7 +103,7 @@ async def test_a_fork_outlives_its_source_with_a_large_result(client):
             raise ToolError("broken")
         return len(text)
 
-    page = (TESTS.parent / "docs/forks.md").read_text()
+    page = (TESTS.parent / "docs/runs.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], manual := {})
     plan = Plan([Step("load", "load"), Step("size", "measure", {"text": "${load}"})], answer="${size}")
     async with app.serve():

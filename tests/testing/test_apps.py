@@ -19,7 +19,7 @@ def snippet(page, language, index=0):
 
 
 def test_the_example_of_the_manual_holds():
-    exec(snippet("apps.md", "python"), names := {"__name__": "apps"})
+    exec(snippet("agents.md", "python"), names := {"__name__": "apps"})
     assert "  money |   call pay#1: refund" in names["run"].transcript.splitlines()
 
 

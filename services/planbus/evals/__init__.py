@@ -1,4 +1,4 @@
-"""Test a planner alone, or score whole runs, with no server. docs/evals.md shows how."""
+"""Test a planner alone, or score whole runs, with no server. docs/testing.md shows how."""
 
 from planbus.evals.cases import Case, load_cases
 from planbus.evals.runner import assert_case, evaluate

@@ -1,4 +1,4 @@
-"""A world as JSON lines, out and in. docs/world-commands.md describes the format."""
+"""A world as JSON lines, out and in. docs/commands.md describes the format."""
 
 import json
 import secrets
