@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from planbus import Action, Answer, App, Ask, Continue, GiveUp, ModelPlanner, Plan, Step
 from planbus.evals import assert_case, evaluate, load_cases
 from planbus.hosting.app import definition_of
@@ -271,11 +272,10 @@ def test_a_models_trials_are_counted_paid_for_and_replayed_whatever_the_policy_p
 
 
 def test_the_page_is_true(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/testing.md").read_text()
     monkeypatch.chdir(tmp_path)
-    Path("cases.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    Path("cases.yaml").write_text(*snippets("docs/testing.md", "yaml", "## Evals"))
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    exec("\n".join(snippets("docs/testing.md", "python", "## Evals")), names)
     for case in load_cases("cases.yaml"):
         names["test_case"](case)
     names["test_it_looks_up_before_it_pays"]()

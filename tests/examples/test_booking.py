@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sqlite3
 import subprocess
 import sys
@@ -10,6 +9,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from manual.pages import snippets
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,7 @@ def plan_file(folder, *steps):
 
 
 def test_the_readme_finds_another_way_when_cancel_is_not_granted(tmp_path):
-    script = "".join(re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.S))
+    script = "".join(snippets("examples/booking/README.md", "sh"))
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
     done = subprocess.run(
         ["bash", "-ec", script], cwd=ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from support.servers import until
 
 ROOT = Path(__file__).parents[2]
@@ -71,7 +71,7 @@ def publish(tmp_path):
 
 @pytest.mark.slow
 def test_the_readme_publishes_one_post_confirmed_and_one_not(tmp_path):
-    script = "".join(re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.S))
+    script = "".join(snippets("examples/publish/README.md", "sh"))
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
     shell = subprocess.Popen(
         ["bash", "-ec", script], cwd=ROOT, env=env, stdin=subprocess.DEVNULL, start_new_session=True

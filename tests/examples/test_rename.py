@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+from manual.pages import snippets
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +56,7 @@ def lib(monkeypatch):
 @pytest.mark.slow
 def test_the_readme_renames_a_copy_whose_tests_then_pass(tmp_path):
     before = contents(EXAMPLE / "tree")
-    script = "".join(re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.S))
+    script = "".join(snippets("examples/rename/README.md", "sh"))
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
     done = subprocess.run(
         ["bash", "-ec", script], cwd=ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True

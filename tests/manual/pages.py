@@ -18,8 +18,22 @@ def text_of(page):
     return (ROOT / page).read_text()
 
 
-def snippets(page, language):
-    return [code for found, code in FENCE.findall(text_of(page)) if found == language]
+def section(page, heading):
+    """The text under a heading such as "## Limits", with its subsections. For the title, the opening."""
+    text = text_of(page)
+    # A comment in a snippet looks like a heading.
+    prose = FENCE.sub(lambda fence: " " * len(fence[0]), text)
+    found = list(re.finditer(rf"^{re.escape(heading)}\n", prose, re.M))
+    assert len(found) == 1, f'{page} has {len(found)} headings "{heading}"'
+    start, level = found[0].end(), max(heading.index(" "), 2)
+    following = re.compile(rf"^#{{1,{level}}} ", re.M).search(prose, start)
+    return text[start : following.start() if following else None]
+
+
+def snippets(page, language, heading=None):
+    """The snippets of a page, or of one `section` of it."""
+    text = section(page, heading) if heading else text_of(page)
+    return [code for found, code in FENCE.findall(text) if found == language]
 
 
 def every_snippet(language):
@@ -32,9 +46,7 @@ def every_snippet(language):
 
 def rows(page, heading):
     """The cells of every table under a heading, subheadings included, without the tables' heads."""
-    level = heading.split()[0]
-    section = re.split(rf"\n#{{1,{len(level)}}} ", text_of(page).split(f"{heading}\n")[1])[0]
-    bodies = re.findall(r"^\|-.*\n((?:\|.*\n?)+)", section, re.M)
+    bodies = re.findall(r"^\|-.*\n((?:\|.*\n?)+)", section(page, heading), re.M)
     lines = [line for body in bodies for line in body.splitlines()]
     return [[cell.strip() for cell in line[1:-1].split("|")] for line in lines]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from planbus import App
 from planbus.hosting.app import definition_of
 from planbus.mcp.config import parse_servers
@@ -140,11 +141,10 @@ def test_a_missing_or_other_sdk_says_what_to_install(monkeypatch, version):
 
 
 def test_the_page_s_files_and_code_are_taken(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRACKER_TOKEN", TOKEN)
-    files = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    files = snippets("docs/mcp.md", "json")
     assert [len(load_servers(json.loads(text))) for text in files] == [2, 1]
     Path("mcp.json").write_text(files[0])
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    exec(snippets("docs/mcp.md", "python")[0], names := {})
     assert [each.name for each in definition_of(names["app"]).servers] == ["git", "tracker"]

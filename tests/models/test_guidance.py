@@ -2,10 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from planbus import ModelPlanner, Plan, PlanbusError, State, Step
 from planbus.common.jsonschema.validate import fits
 from planbus.models.functions import plan_function
@@ -15,18 +15,18 @@ from planbus.testing import simulate
 from planbus_schemas.tools import ToolSpec
 from support.scripted import Scripted, call, give_up
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 PRICED = State(goal="Milk?", tools={"price": ToolSpec(name="price")})
 
 
-def snippet(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.S)[1]
+def snippet(language, heading):
+    (code,) = snippets("docs/models.md", language, heading)
+    return code
 
 
 def test_the_manuals_app_runs_the_manuals_reply():
     names = {}
-    exec(snippet("python"), names)
-    written = json.loads(snippet("json"))
+    exec(snippet("python", "# Planning with a model"), names)
+    written = json.loads(snippet("json", "## How it plans"))
     model = Scripted(call("plan", **written))
     names["planner"]._engine = engine_of(wrap_models(names["planner"], lambda _: model))
     assert simulate(names["app"], "What does tea cost?", input={"products": ["tea"]}).answer == 3.5
@@ -48,7 +48,7 @@ def test_the_manuals_app_runs_the_manuals_reply():
     ],
 )
 async def test_the_three_nearest_of_the_manuals_examples_are_shown(tmp_path, goal, planning, shown, left_out):
-    (tmp_path / "shop.yaml").write_text(snippet("yaml"))
+    (tmp_path / "shop.yaml").write_text(snippet("yaml", "## Instructions and examples"))
     model, settings = Scripted(give_up()), read_guidance(tmp_path / "shop.yaml") | {"planning": planning}
     await ModelPlanner(model, **settings)(State(goal=goal, tools=PRICED.tools))
     told = model.told()

@@ -1,13 +1,13 @@
 import re
-from pathlib import Path
 
 import pytest
 
+from manual.pages import text_of
 from planbus.common.model_spec import _OPTIONS, ModelSpec, parse_model_specs
 from planbus.policy.policy import Policy
 from planbus_schemas.errors import BadInput
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
+PAGE = text_of("docs/models.md")
 
 
 def test_options_belong_to_the_model_before_them():

@@ -2,17 +2,15 @@ import asyncio
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from planbus.models.chat import ModelError, Prompt, Reply
 from planbus.models.recording import Recorder, Replayer
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 from planbus_schemas.outcomes import Cost
-
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
 class Counting:
@@ -105,6 +103,7 @@ def test_a_path_that_cannot_be_written_is_found_before_a_model_is_asked(tmp_path
 
 
 async def test_the_recording_in_the_manual_replays(tmp_path):
-    (tmp_path / "replies.json").write_text(re.search(r"```json\n(.*?)```", PAGE, re.S)[1])
+    (recording,) = snippets("docs/models.md", "json", "### Recorded replies")
+    (tmp_path / "replies.json").write_text(recording)
     reply = await Replayer(tmp_path / "replies.json").ask(Prompt("Be brief.", [Message("user", "2 + 2?")]))
     assert (reply.text, reply.cost.tokens) == ("4", 21)

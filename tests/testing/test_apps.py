@@ -1,25 +1,19 @@
 """Child runs and `fill` with no server."""
 
-import re
-from pathlib import Path
-
 import pytest
 
+from manual.pages import snippets
 from planbus import Answer, App, ModelPlanner, Plan, Step
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from support.scripted import Scripted
 
-DOCS = Path(__file__).parents[2] / "docs"
 JOB = Plan([Step("sub", app="team", goal="double ${item}", for_each=[1, 2])], answer="${sub}")
 
 
-def snippet(page, language, index=0):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)[index]
-
-
 def test_the_example_of_the_manual_holds():
-    exec(snippet("agents.md", "python"), names := {"__name__": "apps"})
+    (program,) = snippets("docs/agents.md", "python", "### Child runs")
+    exec(program, names := {"__name__": "apps"})
     assert "  money |   call pay#1: refund" in names["run"].transcript.splitlines()
 
 
@@ -56,7 +50,8 @@ def shop(tmp_path):
     @app.tool
     def send_mail(to: str, text: str) -> None: ...
 
-    (plan := tmp_path / "plan.yaml").write_text(snippet("plans.md", "yaml", 2))
+    (text,) = snippets("docs/plans.md", "yaml", "## Filling arguments")
+    (plan := tmp_path / "plan.yaml").write_text(text)
     return app, plan
 
 

@@ -1,16 +1,18 @@
-"""Runs the examples of docs/testing.md."""
+"""Runs the examples of docs/testing.md, but for those of evals, which tests/evals runs."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "testing.md"
-CODE = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL))
+from manual.pages import snippets
+
+PAGE = "docs/testing.md"
+EVALS = snippets(PAGE, "python", "## Evals")
+CODE = "\n".join(code for code in snippets(PAGE, "python") if code not in EVALS)
 
 
 @pytest.mark.parametrize("name", re.findall(r"^def (test_\w+)", CODE, re.MULTILINE))
 def test_the_example_passes(name):
     names = {"__name__": "page"}
-    exec(compile(CODE, str(PAGE), "exec"), names)
+    exec(compile(CODE, PAGE, "exec"), names)
     names[name]()

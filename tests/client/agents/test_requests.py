@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import planbus
+from manual.pages import snippets
 from planbus import Context, SyncContext, ToolError
 from planbus.cli.admin import listings
 from planbus.cli.connection import ConnectionOptions
@@ -175,7 +176,7 @@ async def test_the_listing_shows_who_is_alive_and_the_backlog_of_pools_with_nobo
 
 
 async def test_the_program_of_the_manual_runs(nats, capsys):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)
+    (program,) = snippets("docs/agents.md", "python", "# Agents")
     await asyncio.to_thread(exec, program, {})
     assert capsys.readouterr().out == "{'usd': 7.0}\n"
 
