@@ -36,7 +36,7 @@ def test_every_command_is_listed_with_exactly_its_flags():
 
 
 def test_every_world_command_is_listed_with_exactly_its_flags():
-    listed = documented("docs/commands.md", "## Commands")
+    listed = documented("docs/commands.md", "### Commands")
     assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {
         name: flags_of(command) for name, command in COMMANDS["world"].commands.items()
     }
