@@ -2,6 +2,7 @@
 
 import { h, show } from "./dom.js";
 
+const [DOUBLE_TAP_MS, DOUBLE_TAP_PX] = [800, 24];
 let fading;
 
 export function toast(text) {
@@ -18,13 +19,41 @@ export function notify(tone, ...text) {
   document.getElementById("lasting").append(message);
 }
 
-/** `make` is given the function that closes it. The browser keeps focus inside, and returns it after. */
-export function dialog(title, make) {
-  const element = h("dialog", { "aria-labelledby": "dialog-title", onclose: () => element.remove() });
+/**
+ * `make` is given the function that closes it. The browser keeps focus inside, and returns it after.
+ * Once a field is edited, Esc and ✕ ask before they close it, unless the caller `keepsEdits` for next time.
+ */
+export function dialog(title, make, { keepsEdits = false } = {}) {
+  let edited, focused;
   const close = () => element.close();
+  const warning = h("div.discard");
+  const stay = () => (show(warning), focused.focus());
+  const leave = (event) => {
+    event.preventDefault();
+    if (keepsEdits || !edited?.isConnected || edited.ariaBusy === "true") return close();
+    if (warning.hasChildNodes()) return stay();
+    focused = document.activeElement;
+    show(
+      warning,
+      h("strong", { role: "alert" }, "Discard your changes?"),
+      h("button", { onclick: stay }, "Keep editing"),
+      h("button.danger", { onclick: close }, "Discard"),
+    );
+    warning.querySelector("button").focus();
+  };
+  const element = h("dialog", {
+    "aria-labelledby": "dialog-title",
+    onclose: () => element.remove(),
+    oninput: ({ target }) => (edited = target.closest("form") ?? edited),
+    // A file picker's cancel bubbles.
+    oncancel: (event) => event.target === element && leave(event),
+    // A browser lets a page refuse only the first of two cancels in a row, so the key must not become one.
+    onkeydown: (event) => event.key === "Escape" && !event.isComposing && leave(event),
+  });
   const heading = h("h2", { id: "dialog-title", tabindex: -1 }, title);
   element.append(
-    h("header", heading, h("button.bare", { "aria-label": "Close", onclick: close }, "✕")),
+    h("header", heading, h("button.bare", { "aria-label": "Close", onclick: leave }, "✕")),
+    warning,
     make(close),
   );
   document.body.append(element);
@@ -39,6 +68,20 @@ export const labelled = (label, control, hint) =>
 function isSimple(element) {
   const controls = [...element.querySelectorAll(":is(input, select, textarea, button:not(.link)):enabled")];
   return new Set(controls.map((each) => (each.type === "radio" ? each.name : each))).size === 2;
+}
+
+let [previous, latest] = [];
+addEventListener("click", (event) => event.detail && ([previous, latest] = [latest, event]), true);
+
+/** Whether a click is the second of a double click or tap. Not every browser counts taps. */
+function isSecond(event, element) {
+  if (event.detail !== 1) return event.detail > 1;
+  return (
+    previous &&
+    !element.contains(previous.target) &&
+    event.timeStamp - previous.timeStamp < DOUBLE_TAP_MS &&
+    Math.hypot(event.clientX - previous.clientX, event.clientY - previous.clientY) < DOUBLE_TAP_PX
+  );
 }
 
 /**
@@ -58,6 +101,7 @@ export function form(what, act, body, buttons) {
     } catch (error) {
       if (element.isConnected) show(refusal, error.message);
       else notify("failed", h("strong", `${what}: `), error.message);
+      refusal.scrollIntoView({ block: "nearest" });
     } finally {
       element.ariaBusy = busy = false;
     }
@@ -74,7 +118,7 @@ export function form(what, act, body, buttons) {
     } else if (target.matches("input, select") && !isSimple(element)) event.preventDefault();
   };
   // Likewise, the second click of a double click was meant for whatever opened this form.
-  const onclick = (event) => event.detail > 1 && event.preventDefault();
+  const onclick = (event) => isSecond(event, element) && event.preventDefault();
   const element = h("form", { onsubmit, onkeydown }, body, refusal, h("footer", { onclick }, buttons));
   return element;
 }

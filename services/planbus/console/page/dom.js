@@ -88,6 +88,7 @@ function patch(old, node) {
     const value = node.matches("input, select") ? node.value : null;
     patchChildren(old, [...node.childNodes]);
     if (value !== null && old !== document.activeElement) old.value = value;
+    if (node.type === "checkbox") old.checked = node.checked;
   }
   return old;
 }
