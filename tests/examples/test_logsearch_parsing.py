@@ -42,6 +42,19 @@ def time_of(line, zone="UTC", latest="2025-06-01T00:00"):
         '2001:db8::10:11:12 - - [01/Mar/2025:02:14:02 -0700] "GET / HTTP/1.1" 200',
         "[Sat Mar 01 09:14:02.000000 2025] [core:error] up",
         "1:M 01 Mar 2025 09:14:02.000 * up",
+        "25/03/01 09:14:02 INFO storage.BlockManager: up",
+        "250301 091402 35 WARN dfs.DataNode: up",
+        "03-01 09:14:02.000   811   902 E Radio: up",
+        "03-01 09:14:02.000 W/Radio( 811): up",
+        "E0301 09:14:02.000000       1 kubelet.go:12] up",
+        "20250301-09:14:02.000 up",
+        "Mar 01, 2025 9:14:02 AM org.example.Main start",
+        "1740820442 renewed until 2031-01-01 00:00:00",
+        "1740820442.000    120 10.0.0.1 TCP_MISS/200",
+        "[1740820442] SERVICE ALERT: up",
+        "1740820442000,up",
+        "type=SYSCALL msg=audit(1740820442.000:91): up",
+        "1234567890 2025-03-01 09:14:02 up",
         '{"ts":1740820442}',
         '{"ts":1.740820442e+09}',
         '{"timestamp": "1740820442000"}',
@@ -62,7 +75,49 @@ def test_fractions_of_a_second_are_kept(mark):
 
 
 @pytest.mark.parametrize(
-    "line", ["", "  at Main.run(Main.java:12)", "2025-13-45 09:14:02", "Feb 30 09:14:02", '{"time":1500}']
+    "line",
+    [
+        "Mar  1 2011 09:14:02: up",
+        "2011 Mar  1 09:14:02 switch up",
+        "Tue Mar  1 09:14:02 CET 2011 up",
+        "[Tue Mar 01 09:14:02 UTC 2011] up",
+        "Tue Mar  1 09:14:02 2011: up",
+        "11/03/01 09:14:02 INFO Executor: up",
+        "110301 091402 35 INFO dfs.DataNode: up",
+        "- 1298970842 2011.03.01 node7 Mar 1 01:14:02 node7 up",
+    ],
+)
+def test_a_year_that_the_line_gives_is_used(line):
+    reader = stamps.Stamps({"zone": "UTC", "latest": epoch("2025-06-01T00:00")})
+    assert reader.time_of(line.encode()) == epoch("2011-03-01T09:14:02")
+    assert "year" not in reader.assumed
+
+
+@pytest.mark.parametrize("rest", ["POST 2000 rows", "2001:db8::1 up"])
+def test_a_number_in_the_message_is_no_year(rest):
+    assert time_of(f"Mar  1 09:14:02 {rest}") == epoch("2025-03-01T09:14:02")
+
+
+@pytest.mark.parametrize(
+    ("time", "hour"), [("12:14:02 AM", "00"), ("12:14:02 PM", "12"), ("9:14:02 PM", "21")]
+)
+def test_a_twelve_hour_clock(time, hour):
+    assert time_of(f"Mar 01, 2025 {time} up") == epoch(f"2025-03-01T{hour}:14:02")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "  at Main.run(Main.java:12)",
+        "2025-13-45 09:14:02",
+        "Feb 30 09:14:02",
+        '{"time":1500}',
+        "01/03/25 09:14:02 may be in any order",
+        "250301 091402 are two counts",
+        "order 1740820442 is late",
+        "2125550123 is a telephone number",
+    ],
 )
 def test_what_is_not_a_timestamp_gives_no_time(line):
     assert time_of(line) is None
