@@ -95,6 +95,14 @@ def test_a_probe_that_hangs_holds_the_next_back_only_for_a_while():
     assert second.in_flight == ["a"]
 
 
+def test_a_probe_that_hangs_counts_at_the_price_that_another_call_finds():
+    runs = Runs({"usd": 1})
+    _, second = runs.start(step("a")), runs.start(step("a"))
+    second.wait(20)
+    second.returns("a", cost=Cost(0.25))
+    assert [len(runs.start(step("a")).sent) for _ in range(3)] == [1, 1, 0]
+
+
 def test_a_tool_that_costs_nothing_is_never_held_back_again():
     runs = Runs({"usd": 1})
     runs.start(step("a", "cache")).returns("a")

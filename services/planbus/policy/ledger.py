@@ -132,6 +132,8 @@ class Ledger:
         for other in self._probing.get(group, ()):
             for pool, at in self.entries[other].probes.items() if other != nonce else ():
                 probes[pool] = max(at, probes.get(pool, at))
+                # A probe reserved nothing, but another call may have found its price since.
+                reserved = add_use(reserved, total.highest.get(pool, NO_USE))
         unit = cap.unit
         return Balance(
             cap,
