@@ -28,6 +28,20 @@ async def bus(nats):
         yield bus
 
 
+async def test_a_read_of_many_subjects_is_repeated_if_its_reply_is_lost(bus, monkeypatch):
+    monkeypatch.setattr("planbus_bus.transport.api.TIMEOUT_SECONDS", 0.2)
+    publish, sent = bus.js.connection.publish, []
+
+    async def lose_the_first(subject, data, *more):
+        sent.append(is_read := b"multi_last" in data)
+        return (is_read and sent.count(True) == 1) or await publish(subject, data, *more)
+
+    monkeypatch.setattr(bus.js.connection, "publish", lose_the_first)
+    async with asyncio.timeout(20):
+        assert await bus.js.last_of_each(bus.subjects.stream("log"), [f"{bus.subjects.root}.log.none"]) == []
+    assert sent.count(True) == 2
+
+
 def record(commit, v=1):
     return Record(
         v=v, commit=commit, run_id="r", trace_id="t", at=0, status=RunStatus.RUNNING, events=[TimerSet(at=1)]

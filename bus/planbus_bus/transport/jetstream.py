@@ -260,7 +260,7 @@ class JetStream(JetStreamApi):
             return []
         found: dict[str, Stored] = {}
         after, size, budget = 0, _FIRST_BYTES, RetryBudget(self)
-        timeout = REPLICA_SECONDS if clustered else 30
+        timeout = REPLICA_SECONDS if clustered else api.TIMEOUT_SECONDS
         while True:
             query = {"multi_last": subjects, "up_to_seq": up_to, "max_bytes": size}
             query |= {"seq": after + 1} if after else {}
