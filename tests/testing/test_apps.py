@@ -12,7 +12,7 @@ JOB = Plan([Step("sub", app="team", goal="double ${item}", for_each=[1, 2])], an
 
 
 def test_the_example_of_the_manual_holds():
-    (program,) = snippets("docs/agents.md", "python", "### Child runs")
+    (program,) = snippets("docs/agents.md", "python", "## Child runs")
     exec(program, names := {"__name__": "apps"})
     assert "  money |   call pay#1: refund" in names["run"].transcript.splitlines()
 
