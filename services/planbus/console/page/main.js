@@ -10,6 +10,7 @@ import { applyTheme, drawFrame, drawSignIn } from "./frame.js";
 import { onKey } from "./keys.js";
 import { Refresher, listen } from "./live.js";
 import { empty } from "./parts.js";
+import { settlePlace } from "./place.js";
 import { here, isStale, link, markDrawn, subjectOf } from "./route.js";
 import * as agents from "./views/agents.js";
 import * as inbox from "./views/inbox.js";
@@ -74,7 +75,7 @@ const content = new Refresher(async (current) => {
   const hadFocus = main.contains(document.activeElement);
   show(main, h("div.view", { key: subject, class: `of-${route.view}` }, drawing));
   redrawFrame({ view: route.view, title });
-  if (subject !== before.subject) main.scrollTo(0, 0);
+  settlePlace(subject !== before.subject);
   const astray =
     subject !== before.subject || (hadFocus && !document.activeElement.matches("main, main :not(:disabled)"));
   if (astray && !document.querySelector("dialog[open]")) main.focus({ preventScroll: true });
