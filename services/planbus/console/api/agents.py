@@ -7,6 +7,8 @@ from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
 from planbus_bus.access.identity import Identity
 from planbus_bus.admin.stats import ClusterStats, stats_of
+from planbus_bus.bus import Bus
+from planbus_bus.stores.inbox import CLIENT
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
 routes = Routes()
@@ -17,7 +19,10 @@ class ToolList(Struct):
 
 
 class Deployment(Struct):
-    """`planners` are the apps that can take a goal. A confined caller is told of at most one router."""
+    """`planners` are the apps that can take a goal. A confined caller is told of at most one router.
+
+    `nats_roles` are those of the console's own NATS user, which no token can exceed.
+    """
 
     namespace: str
     connected: bool
@@ -25,6 +30,7 @@ class Deployment(Struct):
     questions: int
     apps: list[str]
     planners: list[str]
+    nats_roles: list[str]
 
 
 @routes.get(f"{STABLE}/me", READER)
@@ -61,7 +67,16 @@ async def get_deployment(backend: Backend) -> Deployment:
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
     pools = {pool: spec for pool, spec in bus.registry.pools.items() if me.reaches_app(spec.app)}
     apps, routers = sorted({spec.app for spec in pools.values()}), min(routers, 1) if me.confined else routers
-    return Deployment(bus.namespace, connected, routers, questions, apps, planning_apps(pools))
+    planners = planning_apps(pools)
+    return Deployment(bus.namespace, connected, routers, questions, apps, planners, _nats_roles(bus))
+
+
+def _nats_roles(bus: Bus) -> list[str]:
+    def may_send(kind: str) -> bool:
+        return bus.connection.may_publish(bus.inbox.subject(kind, CLIENT, "run"))
+
+    held = {"client": may_send("submit"), "approver": may_send("approval"), "admin": bus.may_route}
+    return [role for role, is_held in held.items() if is_held]
 
 
 async def _count_questions(backend: Backend) -> int:

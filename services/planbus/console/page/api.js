@@ -10,15 +10,22 @@ export const stored = {
 
 /** Who is signed in, once `identify` has asked. The console's own token has no name. */
 export let me = null;
-let identified;
+let identified, natsRoles;
 
 export async function identify() {
   const token = stored.get("token");
-  if (identified !== token) [me, identified] = [await get("v1/me"), token];
+  if (identified === token) return;
+  const [identity, deployment] = await Promise.all([get("v1/me"), get("page/deployment")]);
+  [me, natsRoles, identified] = [identity, deployment.nats_roles, token];
 }
 
+const covers = (held, roles) => Boolean(held?.some((role) => role === "admin" || roles.includes(role)));
+
+/** Whether the console's own NATS user has one of the roles. No token can do more than that user. */
+export const consoleMay = (...roles) => covers(natsRoles, roles);
+
 /** Only for leaving out what the server would refuse. */
-export const may = (...roles) => Boolean(me?.roles.some((role) => role === "admin" || roles.includes(role)));
+export const may = (...roles) => covers(me?.roles, roles) && consoleMay(...roles);
 export const isConfined = () => Boolean(me?.tenant || me?.apps);
 
 export const signer = () => (me?.name ? undefined : stored.get("name").trim() || undefined);

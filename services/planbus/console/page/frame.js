@@ -4,7 +4,7 @@ import { isConfined, may, me, stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
 import { help } from "./keys.js";
-import { link } from "./route.js";
+import { link, refresh } from "./route.js";
 import { startRun } from "./views/start.js";
 
 const PLACES = [
@@ -74,7 +74,13 @@ function settings() {
   dialog("Settings", (close) =>
     form(
       "Settings",
-      () => (stored.set("name", name.value), stored.set("theme", theme.value), applyTheme(), close()),
+      () => (
+        stored.set("name", name.value),
+        stored.set("theme", theme.value),
+        applyTheme(),
+        close(),
+        refresh()
+      ),
       [
         !me?.name &&
           labelled("Your name", name, "It is recorded with what you approve, deny, answer and cancel."),
