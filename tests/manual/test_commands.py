@@ -35,18 +35,12 @@ def test_every_command_is_listed_with_exactly_its_flags():
     assert listed == {name: flags_of(command) for name, command in COMMANDS.items()}
 
 
-def test_every_world_command_is_listed_with_exactly_its_flags():
-    listed = documented("docs/commands.md", "### Commands")
-    assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {
-        name: flags_of(command) for name, command in COMMANDS["world"].commands.items()
-    }
-
-
 @pytest.mark.parametrize(
-    ("group", "heading"), [("policy", "Policy"), ("triggers", "Trigger"), ("tokens", "Token")]
+    ("group", "heading"),
+    [("policy", "Policy"), ("triggers", "Trigger"), ("tokens", "Token"), ("world", "World")],
 )
 def test_every_command_of_a_group_is_listed_with_exactly_its_flags(group, heading):
-    listed = documented("docs/commands.md", f"## {heading} commands")
+    listed = documented("docs/commands.md", f"### {heading} commands")
     assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {
         name: flags_of(command) for name, command in COMMANDS[group].commands.items()
     }
