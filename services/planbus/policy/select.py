@@ -67,20 +67,20 @@ TABLE = (
     Row("namespace", "Set by `planbus router --policy` or `planbus policy apply`.", True, _namespace),
     Row(
         "app",
-        "Set by `up --app --policy` or `app.serve(policy=…)`, unless `run --app` started the run.",
+        "Set by `up --app --policy` or `app.serve(policy=…)`. Skipped for a run that `run --app` started.",
         True,
         _app,
     ),
     Row("run", "Given to `run`, `wait` or `fork` with `--policy`. Child runs inherit it.", False, _own),
     Row(
         "inherited",
-        "For a child run, that of its first ancestor's app. For `run --app`, what `up` set for the app.",
+        "For a child run, the policy of the top run's app. For `run --app`, the one that `up` set.",
         False,
         _inherited,
     ),
     Row(
         "unowned",
-        "Left by a release that recorded no owner, until it is replaced or cleared.",
+        "Stored by an older release, which recorded no owner. It stays until it is replaced or cleared.",
         False,
         _unowned,
     ),
