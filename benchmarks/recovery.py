@@ -1,4 +1,4 @@
-"""How many ten-step runs succeed when one call in ten comes back wrong, with and without the seam.
+"""How many ten-step runs succeed when one call in ten comes back wrong, with recovery on and off.
 
 python benchmarks/recovery.py [--runs 1000] [--seed 1] [--nats URL] [--json]
 
@@ -43,7 +43,7 @@ class Mode:
 
 MODES = [
     Mode("recovery off", {"retries": {"attempts": 1}}, planner=False, expect=True),
-    Mode("the seam", {}, planner=True, expect=True),
+    Mode("recovery on", {}, planner=True, expect=True),
     Mode("control: no expect", {}, planner=True, expect=False),
 ]
 
@@ -143,13 +143,13 @@ async def measure(mode: Mode, ledger: sqlite3.Connection, seed: int, url: str | 
     return Tally(verdicts["right"], verdicts["wrong"], verdicts["failed"], outcomes.total(), faults, seconds)
 
 
-def missed_bars(off: Tally, seam: Tally, control: Tally, runs: int) -> list[str]:
+def missed_bars(off: Tally, on: Tally, control: Tally, runs: int) -> list[str]:
     chance = (1 - FAULT_RATE) ** STEPS
     noise = 4 * math.sqrt(runs * chance * (1 - chance))
     bars = {
         f"with recovery off, about {chance:.0%} succeed": abs(off.right - runs * chance) <= noise,
-        "with the seam, at least 99% succeed": seam.right * 100 >= runs * 99,
-        "with expect, no run succeeds with a wrong answer": off.wrong == seam.wrong == 0,
+        "with recovery, at least 99% succeed": on.right * 100 >= runs * 99,
+        "with expect, no run succeeds with a wrong answer": off.wrong == on.wrong == 0,
         "without expect, some run does": control.wrong > 0,
     }
     return [bar for bar, met in bars.items() if not met]
@@ -184,8 +184,8 @@ def main() -> None:
         for name, t in tallies.items():
             counts = f"{t.right / options.runs:7.1%} {t.failed:7} {t.wrong:14} {t.calls:7} {t.seconds:8.1f}"
             print(f"{name:18} {counts}  {', '.join(f'{n} {kind}' for kind, n in t.faults.items())}")
-    off, seam, control = tallies.values()
-    if missed := missed_bars(off, seam, control, options.runs):
+    off, on, control = tallies.values()
+    if missed := missed_bars(off, on, control, options.runs):
         sys.exit(f"Missed, with seed {options.seed}: {'; '.join(missed)}.")
 
 

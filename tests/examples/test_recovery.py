@@ -16,15 +16,15 @@ def benchmark(*options):
 
 
 @pytest.mark.slow
-def test_the_seam_recovers_and_never_reports_a_wrong_success(nats):
+def test_runs_recover_and_never_report_a_wrong_success(nats):
     done = benchmark("--runs", str(RUNS), "--nats", nats, "--json")
     assert done.returncode == 0, done.stderr
-    off, seam, control = json.loads(done.stdout).values()
+    off, on, control = json.loads(done.stdout).values()
     assert 0.25 < off["right"] / RUNS < 0.45
-    assert seam["right"] / RUNS >= 0.99
-    assert seam["faults"].keys() == {"transient", "definite", "garbled"}
-    assert 0.08 < sum(seam["faults"].values()) / seam["calls"] < 0.12
-    assert off["wrong"] == seam["wrong"] == 0 < control["wrong"]
+    assert on["right"] / RUNS >= 0.99
+    assert on["faults"].keys() == {"transient", "definite", "garbled"}
+    assert 0.08 < sum(on["faults"].values()) / on["calls"] < 0.12
+    assert off["wrong"] == on["wrong"] == 0 < control["wrong"]
 
 
 @pytest.mark.slow

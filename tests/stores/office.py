@@ -1,5 +1,7 @@
 """The apps of the recorded stores. Their waiting runs call these tools, so keep each one as it is."""
 
+import asyncio
+
 from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
 from support.agents import agent_for
 
@@ -45,6 +47,10 @@ def office():
     @app.tool
     async def file(text: str, folders: dict[str, list[str]]) -> bool:
         return (text, folders) == (LARGE, FOLDERS)
+
+    @app.tool(effect="write")
+    async def pause(seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     @app.tool(effect="write")
     async def crash() -> str:

@@ -64,6 +64,8 @@ WAITING = plan(
     step("no", "echo", text="never") | {"when": {"${input.mode}": {"const": "on"}}},
     {"id": "hook", "wait": {"fact": "hook", "until": {"const": "came"}}, "after": ["no"]},
 )
+# Once the tool has proved quick, its calls are direct. The last is then slow enough to be probed.
+DIRECT = plan(*(step(f"s{n}", "pause", n and f"s{n - 1}", seconds=4 * (n == 20)) for n in range(21)))
 SHARING = plan(
     step("big", "large"),
     step("each", "file", text="${big}", folders="${input.folders}") | {"for_each": [1, 2]},
@@ -118,6 +120,7 @@ async def fill(client):
     for framework in FRAMEWORKS:
         await park_an_agent(client, framework)
     async with office().serve(policy=POLICY):
+        await (await client.submit(plan=DIRECT, run_id="direct")).result(60)
         await write_the_world(client.world)
         dispute = f"dispute-{(await client.world.get('owner')).revision}"
         await eventually(client.run(dispute)._run.exists)

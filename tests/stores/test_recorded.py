@@ -155,6 +155,15 @@ async def test_a_tenants_spending_token_retry_and_paused_call_are_there(url, fol
             assert (await client.run("held").result(60)).answer == 1
 
 
+@pytest.mark.parametrize("folder", recorded()[1:], ids=lambda folder: folder.name)
+async def test_a_direct_call_that_was_probed_is_there(url, folder):
+    await put_back(url, Recorded(folder))
+    async with planbus.connect() as client:
+        last = (await events(run := client.run("direct"), "dispatched"))[-1]
+        assert last.executor
+        assert [each.calls for each in await events(run, "probing")][:1] == [[last.call]]
+
+
 @every_store
 async def test_its_policy_governs_under_a_router_with_none_and_its_app_may_edit_it(url, folder):
     await put_back(url, Recorded(folder))
