@@ -39,6 +39,7 @@ ALLOWED = {
             *("list_runs", "get_run", "explain_run", "follow_run", "stream_run", "list_messages"),
             *("get_overview", "get_step", "get_submission", "get_waterfall", "get_versions"),
             *("list_questions", "follow_questions", "get_question"),
+            *("list_threads", "get_thread", "list_triggers", "get_policies"),
             *("list_facts", "get_fact", "get_history", "get_provenance"),
         ],
         LESSER,
@@ -46,7 +47,7 @@ ALLOWED = {
     **dict.fromkeys(
         [
             *("submit_run", "cancel_run", "fork_run", "preview_fork", "send_message"),
-            *("put_fact", "post_fact", "delete_fact", "cancel_runs"),
+            *("put_fact", "post_fact", "delete_fact", "cancel_runs", "continue_thread"),
         ],
         ("client",),
     ),
@@ -54,9 +55,11 @@ ALLOWED = {
     "answer": ("client", "approver"),
     **dict.fromkeys(["retry_run", "retry_runs", "delete_run", "delete_runs"], ()),
     **dict.fromkeys(["pause", "resume", "erase", "purge_facts"], ()),
+    **dict.fromkeys(["pause_trigger", "resume_trigger", "fire_trigger", "remove_trigger"], ()),
 }
 #: What no tenant may use, even as its admin.
-SHARED = {"list_agents", "list_pauses", "pause", "resume", "erase", "purge_facts"}
+SHARED = {"list_agents", "list_pauses", "pause", "resume", "erase", "purge_facts", "get_policies"}
+SHARED |= {"list_triggers", "pause_trigger", "resume_trigger", "fire_trigger", "remove_trigger"}
 each_route = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.operation_id)
 
 
@@ -93,12 +96,14 @@ def nobody(victim):
 
 def aimed_at(route, target):
     """Each way in which a request to the route can name what is the target's."""
-    path = re.sub(r"{(\w+)}", lambda it: quote(getattr(target, it[1]), safe=""), route.path)
+    path = route.path.replace("{trigger}", "digest")
+    path = re.sub(r"{(\w+)}", lambda it: quote(getattr(target, it[1]), safe=""), path)
     fields = set(getattr(route.body, "__struct_fields__", ()))
     bodies = [
         {
             "submit_run": {"app": "desk", "goal": "child: more", "follows": target.run},
             "send_message": {"app": "desk", "text": "child: hello"},
+            "continue_thread": {"id": "next", "text": "child: hello"},
             "answer": {"value": 1},
         }.get(route.operation_id, {})
     ]

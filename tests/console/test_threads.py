@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from console.harness import TOKEN, Api, at, link_of
+from console.tenants import on_bus, signed_in, unique
 from support import chat_app
+from support.servers import until
 from support.services import Services
 
 
@@ -16,9 +18,9 @@ def chat(server, tmp_path_factory):
     place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
     flags = "--app", chat_app.__file__, "--listen", "127.0.0.1:0"
     try:
-        yield (
-            api := Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
-        )
+        api = Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
+        api.place = place
+        yield api
         api.http.close()
     finally:
         services.kill_all()
@@ -65,3 +67,63 @@ def test_refusals(chat):
     assert "another principal" in send(chat, "own", "Hi", 409)
     assert "is empty" in send(chat, "own", "", 400)
     assert "no thread" in chat.get("v1/threads/nothing/messages", 404)
+
+
+def test_the_page_gets_a_threads_live_run_and_question_with_secrets_masked(chat):
+    for text in "Mine is hunter22", "login hunter22":
+        chat.until(send(chat, "shown", text)["run_id"], "succeeded")
+    chat.asked(run := send(chat, "shown", "pay 5")["run_id"])
+    view = chat.get("page/threads/shown")
+    assert "hunter22" not in str(view) and view["messages"][0]["content"] == "Mine is ***"
+    assert view["live"] == {"run_id": run, "status": "waiting"}
+    assert [each["args"] for each in view["questions"]] == [{"order": 5}]
+    chat.until(send(chat, "masked", "login hunter22")["run_id"], "succeeded")
+    assert [each["goal"] for each in chat.get("page/threads", text="masked")["threads"]] == ["login ***"]
+
+
+def test_a_message_from_the_page_keeps_the_threads_principal_and_limits(chat):
+    given = {
+        "principal": {"tenant": "a"},
+        "limits": {"usd": 2},
+        "tools": ["spell"],
+        "world": {"read": ["a/*"]},
+    }
+    chat.until(send(chat, "kept", "Hi", **given)["run_id"], "succeeded")
+    runs = {chat.post("page/threads/kept/messages", 202, text="More", id="m2")["run_id"] for _ in range(2)}
+    post = on_bus(chat.place, lambda bus: bus.threads.message("kept", "m2")).post
+    assert (len(runs), post.principal, post.limits, post.tools) == (1, {"tenant": "a"}, {"usd": 2}, ["spell"])
+    assert (post.world.read, post.world.write) == (("a/*",), ())
+
+
+def test_a_tenant_finds_only_its_threads_and_only_their_user_writes_to_them(chat):
+    tenant = unique("acme")
+    ada, bob = (signed_in(chat, name, "client", tenant=tenant) for name in ("ada", "bob"))
+    chat.until(send(chat, unique("theirs"), "Hi")["run_id"], "succeeded")
+    for text in "One", "Two":
+        chat.until(send(ada, "ours", text)["run_id"], "succeeded")
+    assert [(it["id"], it["goal"]) for it in bob.get("page/threads")["threads"]] == [
+        (f"{tenant}::ours", "Two")
+    ]
+    assert ada.get("page/threads/ours")["cannot_send"] is None
+    assert "Only the user who began" in bob.get("page/threads/ours")["cannot_send"]
+    assert "Only the user who began" in bob.post("page/threads/ours/messages", 403, text="Hi", id="m")
+    assert signed_in(chat, "eve", "client", apps=("other",)).get("page/threads")["threads"] == []
+
+
+@pytest.mark.slow
+def test_the_page_gets_long_threads_and_long_lists_in_pages(chat):
+    user = signed_in(chat, "ada", "client", tenant=unique("acme"))
+    for number in range(27):
+        chat.until(send(user, "long", f"m{number}")["run_id"], "succeeded")
+    latest = user.get("page/threads/long")
+    earlier = user.get("page/threads/long", before=latest["earlier"])
+    assert [it["position"] for it in earlier["messages"] + latest["messages"]] == list(range(1, 55))
+    assert earlier["earlier"] is None
+    for number in range(52):
+        chat.until(send(user, f"t{number}", "Hi")["run_id"], "succeeded")
+    chat.until(send(user, "long", "Again")["run_id"], "succeeded")
+    until(lambda: user.get("page/threads/long")["live"] is None)
+    first = user.get("page/threads")
+    rest = user.get("page/threads", cursor=first["next"])
+    names = [each["id"].partition("::")[2] for each in first["threads"] + rest["threads"]]
+    assert (names, rest["next"]) == (["long", *(f"t{number}" for number in range(51, -1, -1))], None)

@@ -151,9 +151,19 @@ async def resume(bus: Bus, key: str, *, discard: bool = False) -> None:
     await _change(bus, key, lambda state: states.resumed(state, time.time(), end))
 
 
-async def fire(bus: Bus, trigger: RunTrigger, cause: dict[str, Any], writer: str | None = None) -> str:
-    """Start a run now, whatever the trigger's `when`, `overlap` and pause. Returns its id."""
-    firing = by_hand(trigger, cause, secrets.token_hex(6), writer)
+async def fire(
+    bus: Bus,
+    trigger: RunTrigger,
+    cause: dict[str, Any],
+    writer: str | None = None,
+    *,
+    firing_id: str | None = None,
+) -> str:
+    """Start a run now, whatever the trigger's `when`, `overlap` and pause. Returns its id.
+
+    The same `firing_id` again names the same run.
+    """
+    firing = by_hand(trigger, cause, firing_id or secrets.token_hex(6), writer)
     state = await _change(bus, trigger.key, lambda state: state)
     await bus.inbox.send(envelope_of(trigger, state, firing))
     await _change(bus, trigger.key, lambda state: states.after_reading(state, 0, [firing], time.time()))

@@ -2,13 +2,16 @@
 
 from msgspec import Struct
 
+from planbus.client.pauses import paused
 from planbus.console.access import DEPLOYMENT_READER, READER
+from planbus.console.api.operations import confine_pause
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
 from planbus_bus.access.identity import Identity
 from planbus_bus.admin.stats import ClusterStats, stats_of
 from planbus_bus.bus import Bus
 from planbus_bus.stores.inbox import CLIENT
+from planbus_schemas.stored import Pause
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
 routes = Routes()
@@ -31,6 +34,7 @@ class Deployment(Struct):
     apps: list[str]
     planners: list[str]
     nats_roles: list[str]
+    pauses: list[Pause]
 
 
 @routes.get(f"{STABLE}/me", READER)
@@ -60,15 +64,20 @@ async def list_tools(backend: Backend) -> ToolList:
 @routes.get(f"{PAGE}/deployment", READER)
 async def get_deployment(backend: Backend) -> Deployment:
     """Get what the console is connected to. It also answers during an outage of NATS."""
-    bus, me, questions = backend.bus, backend.caller.identity, 0
+    bus, me, questions, pauses = backend.bus, backend.caller.identity, 0, []
     if connected := bus.connected:
-        await bus.registry.refresh()
+        # This also refreshes the registry.
+        pauses = [
+            confine_pause(backend, it)
+            for it in await paused(bus)
+            if me.reaches_app(it.name.partition(":")[0])
+        ]
         questions = await _count_questions(backend)
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
     pools = {pool: spec for pool, spec in bus.registry.pools.items() if me.reaches_app(spec.app)}
     apps, routers = sorted({spec.app for spec in pools.values()}), min(routers, 1) if me.confined else routers
     planners = planning_apps(pools)
-    return Deployment(bus.namespace, connected, routers, questions, apps, planners, _nats_roles(bus))
+    return Deployment(bus.namespace, connected, routers, questions, apps, planners, _nats_roles(bus), pauses)
 
 
 def _nats_roles(bus: Bus) -> list[str]:

@@ -18,6 +18,7 @@ from planbus.gateways.reach import reaches_thread
 from planbus.history.threads import await_reply
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import MAX_MESSAGES
+from planbus_schemas.messages import Post
 from planbus_schemas.stored import ThreadEntry
 
 routes = Routes()
@@ -62,9 +63,12 @@ async def send_message(backend: Backend, thread: str, body: NewMessage) -> Start
     backend.caller.require_app(body.app, body.tools)
     post = make_post(body.app, backend.caller.principal(body.principal), body.limits, body.tools)
     post.world = backend.caller.keys(body.world)
-    client = ThreadClient(backend.bus, thread, post)
+    return await deliver(backend, thread, post, body.text, body.id)
+
+
+async def deliver(backend: Backend, thread: str, post: Post, text: str, message_id: str | None) -> Started:
     try:
-        run = await client.send(body.text, body.id, _SEND_SECONDS)
+        run = await ThreadClient(backend.bus, thread, post).send(text, message_id, _SEND_SECONDS)
     except ThreadConflict as error:
         raise Conflict(str(error)) from None
     except TimeoutError as error:
@@ -72,13 +76,17 @@ async def send_message(backend: Backend, thread: str, body: NewMessage) -> Start
     return Started(run.id, run.trace_id or "")
 
 
+async def require_thread(backend: Backend, thread: str) -> None:
+    if not await reaches_thread(backend.bus, backend.caller.identity, thread):
+        raise NotFound(f'There is no thread "{thread}".')
+
+
 @routes.get(f"{STABLE}/threads/{{thread}}/messages", READER)
 async def list_messages(
     backend: Backend, thread: str, limit: Limit = 50, cursor: Position = 0
 ) -> MessageList:
     """List the messages that runs have taken, and the replies, oldest first."""
-    if not await reaches_thread(backend.bus, backend.caller.identity, thread):
-        raise NotFound(f'There is no thread "{thread}".')
+    await require_thread(backend, thread)
     await await_reply(backend.bus, thread)
     found: list[ThreadEntry] = []
     async with aclosing(backend.bus.threads.entries(thread, cursor)) as entries:
