@@ -26,7 +26,7 @@ def test_a_tenants_user_sees_its_own_and_is_signed_out_with_its_token(stranger, 
     expect(page.get_by_text("another's goal")).to_have_count(0)
     expect(page.get_by_text(f"ada · {tenant}")).to_be_visible()
     expect(page.get_by_role("navigation", name="Main").get_by_role("link")).to_have_text(
-        ["Runs", "Inbox1", "World"]
+        ["Runs", "Inbox1", "Chat", "World", "Usage"]
     )
     page.goto(f"{api.link}#/world")
     expect(page.get_by_role("heading", name="World")).to_be_visible()

@@ -8,15 +8,24 @@ export const stored = {
   set: (name, value) => localStorage.setItem(`planbus.${name}`, value),
 };
 
+// What a tab has kept of one sign-in, such as drafts and addresses, is gone before any module reads it in the next.
+if (sessionStorage.getItem("planbus.signin") !== stored.get("signin")) sessionStorage.clear();
+sessionStorage.setItem("planbus.signin", stored.get("signin"));
+
+/** This page's own copy, so that it never acts as someone who has signed in in another tab. */
+export let token = stored.get("token");
 /** Who is signed in, once `identify` has asked. The console's own token has no name. */
 export let me = null;
-let identified, natsRoles;
+let natsRoles;
 
-export async function identify() {
-  const token = stored.get("token");
-  if (identified === token) return;
-  const [identity, deployment] = await Promise.all([get("v1/me"), get("page/deployment")]);
-  [me, natsRoles, identified] = [identity, deployment.nats_roles, token];
+/** Throws if the token is refused. Returns false if it is good, but this page has had another. */
+export async function identify(candidate = token) {
+  if (me && candidate === token) return true;
+  const ask = (path) => call(path, {}, candidate).then(bodyOf);
+  const [identity, deployment] = await Promise.all([ask("v1/me"), ask("page/deployment")]);
+  if (me && candidate !== token) return false;
+  [me, natsRoles, token] = [identity, deployment.nats_roles, candidate];
+  return true;
 }
 
 const covers = (held, roles) => Boolean(held?.some((role) => role === "admin" || roles.includes(role)));
@@ -33,18 +42,22 @@ export const signer = () => (me?.name ? undefined : stored.get("name").trim() ||
 /** The space keeps a browser from reading "." or ".." as a folder. */
 const segment = (id) => encodeURIComponent(/^\.\.?$/.test(id) ? ` ${id}` : id);
 export const runPath = (id, area = "v1") => `${area}/runs/${segment(id)}`;
+export const threadPath = (id, area = "v1") => `${area}/threads/${segment(id)}`;
 
 export const queryOf = (fields) =>
   String(
     new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null && value !== "")),
   ).replace(/^./, "?$&");
 
-async function call(path, options) {
+/** Whether an error is from an outage, so that the same request may succeed later. */
+export const isPassing = (error) => ["offline", "unavailable"].includes(error.code);
+
+async function call(path, options, bearer = token) {
   let response;
   try {
     const headers = {
       ...options?.headers,
-      Authorization: `Bearer ${stored.get("token").replace(/[^!-~]/g, "")}`,
+      Authorization: `Bearer ${bearer.replace(/[^!-~]/g, "")}`,
     };
     response = await fetch(`api/${path}`, { ...options, headers });
   } catch {
@@ -69,6 +82,8 @@ export const post = (path, body) =>
     body: JSON.stringify(body),
     headers: { "Content-Type": "application/json" },
   }).then(bodyOf);
+
+export const remove = (path, query = {}) => call(path + queryOf(query), { method: "DELETE" });
 
 /** For an optional part of a view: if it is missing, the rest is still shown. */
 export function unlessMissing(error) {

@@ -1,47 +1,74 @@
-// The frame around every view: the top bar, the notices, and signing in.
+// The frame around every view: the top bar, the notices, and the signed-in user's dialog.
 
 import { isConfined, may, me, stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";
-import { h, kept, show } from "./dom.js";
+import { h, show } from "./dom.js";
+import { relative, some } from "./format.js";
 import { help } from "./keys.js";
+import { places } from "./menu.js";
+import { fields } from "./parts.js";
+import { pausedBy, pausedName } from "./pauses.js";
 import { link, refresh } from "./route.js";
 import { startRun } from "./views/start.js";
 
-const PLACES = [
-  ["runs", "Runs"],
-  ["inbox", "Inbox"],
-  ["world", "World"],
-  ["agents", "Agents"],
-];
-const logo = () => h("img", { src: "icon.svg", alt: "", width: 22, height: 22 });
+export const brand = (tag, ...more) =>
+  h(
+    `${tag}.brand`,
+    h("img", { src: "icon.svg", alt: "", width: 22, height: 22 }),
+    h("span", "planbus"),
+    more,
+  );
 
 export const applyTheme = () => (document.documentElement.dataset.theme = stored.get("theme"));
 
-export function drawFrame({ view, deployment, waiting, trouble }) {
-  const current = view === "run" ? "runs" : view;
-  const places = PLACES.filter(([name]) => name !== "agents" || !isConfined());
-  const place = ([name, label]) =>
+// The view on which More was pressed. The second row closes when the user goes elsewhere.
+let expandedOn = null;
+
+function navigation(view, waiting, redraw) {
+  const offered = places();
+  const current = offered.find((place) => view === place.view || view === place.within);
+  if (expandedOn !== view) expandedOn = null;
+  const expanded = expandedOn !== null;
+  const place = (each) =>
     h(
       "a",
-      { href: link(name), "aria-current": name === current && "page" },
-      label,
-      name === "inbox" && waiting && h("span.count", waiting),
+      { href: link(each.view), class: each.extra && "extra", "aria-current": each === current && "page" },
+      each.label,
+      each.view === "inbox" && waiting && h("span.count", waiting),
     );
+  const onclick = () => ((expandedOn = expanded ? null : view), redraw());
+  return h(
+    "nav",
+    { "aria-label": "Main", "data-expanded": expanded },
+    offered.filter((each) => !each.extra).map(place),
+    offered.some((each) => each.extra) &&
+      h(
+        "button.more",
+        { onclick, "aria-expanded": String(expanded), class: current?.extra && "current" },
+        "More",
+      ),
+    offered.filter((each) => each.extra).map(place),
+  );
+}
+
+const userName = () =>
+  [me.name ?? (stored.get("name").trim() || "Operator"), me.tenant].filter(Boolean).join(" · ");
+
+export function drawFrame(state, signOut) {
+  const { view, deployment, waiting, trouble } = state;
   show(
     document.getElementById("bar"),
     h("button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to the content"),
-    h(
-      "span.brand",
-      logo(),
-      "planbus",
-      deployment && h("span.tag", { title: "Namespace" }, deployment.namespace),
-    ),
-    h("nav", { "aria-label": "Main" }, places.map(place)),
+    brand("span", deployment && h("span.tag", { title: "Namespace" }, deployment.namespace)),
+    me && navigation(view, waiting, () => drawFrame(state, signOut)),
     h("span.pulse", { class: trouble ? "is-failed" : "is-succeeded" }, trouble ? "Not live" : "Live"),
-    me?.name &&
-      h("span.tag", { title: me.roles.join(", ") }, [me.name, me.tenant].filter(Boolean).join(" · ")),
     h("button.quiet", { onclick: help, "data-key": "?" }, "Keys"),
-    h("button.quiet", { onclick: settings }, "Settings"),
+    h(
+      "button.user.quiet",
+      { onclick: () => account(deployment, signOut) },
+      me && h("span", userName()),
+      h("span", { class: me && "unseen" }, " Settings"),
+    ),
     may("client") && h("button.primary", { onclick: () => startRun(deployment), "data-key": "n" }, "New run"),
   );
   const idle = deployment?.routers === 0 && [
@@ -49,17 +76,44 @@ export function drawFrame({ view, deployment, waiting, trouble }) {
     h("code", "planbus router"),
     ".",
   ];
-  const notice = trouble ? `${trouble} Trying again.` : idle;
-  show(document.getElementById("notices"), notice && h("p", notice));
+  const notices = trouble ? [`${trouble} Trying again.`] : [idle, pauseNotice(deployment?.pauses ?? [])];
+  show(
+    document.getElementById("notices"),
+    notices.filter(Boolean).map((notice) => h("p", notice)),
+  );
 }
 
-function settings() {
+function pauseNotice(pauses) {
+  if (!pauses.length) return null;
+  const names = some(pauses.map(pausedName), 3);
+  return [
+    h("strong", `Paused: ${names}.`),
+    pauses.length === 1 ? ` Its calls wait. ${pausedBy(pauses[0])} ` : " Their calls wait. ",
+    !isConfined() && h("a", { href: link("agents") }, "See the pauses"),
+  ];
+}
+
+const identity = (deployment) =>
+  fields(
+    ["Name", me.name ?? "None: this is the console's own token"],
+    ["Roles", me.roles.join(", ") + (me.goals_only ? ", for goals only" : "")],
+    ["Tenant", me.tenant ?? "All"],
+    ["Apps", me.apps ? me.apps.join(", ") || "None" : "All"],
+    [
+      "Expires",
+      me.expires_at
+        ? `${new Date(me.expires_at * 1000).toLocaleString()} (${relative(me.expires_at)})`
+        : "Not by itself",
+    ],
+    ["Namespace", deployment?.namespace],
+  );
+
+function account(deployment, signOut) {
   const name = h("input", {
     type: "text",
     value: stored.get("name"),
     placeholder: "console",
     maxlength: 200,
-    autofocus: true,
   });
   const themes = [
     ["", "As the system"],
@@ -70,41 +124,28 @@ function settings() {
     "select",
     themes.map(([value, label]) => h("option", { value, selected: value === stored.get("theme") }, label)),
   );
-  const signOut = () => (stored.set("token", ""), location.reload());
-  dialog("Settings", (close) =>
+  const save = () => {
+    stored.set("name", name.value);
+    stored.set("theme", theme.value);
+    applyTheme();
+    element.close();
+    refresh();
+  };
+  const element = dialog("Account and settings", () =>
     form(
       "Settings",
-      () => (
-        stored.set("name", name.value),
-        stored.set("theme", theme.value),
-        applyTheme(),
-        close(),
-        refresh()
-      ),
+      save,
       [
+        me && identity(deployment),
         !me?.name &&
-          labelled("Your name", name, "It is recorded with what you approve, deny, answer and cancel."),
+          labelled(
+            "Your name",
+            name,
+            "It is recorded with what you approve, deny, answer, cancel and pause.",
+          ),
         labelled("Theme", theme),
       ],
-      [h("button.primary", "Save"), h("button", { type: "button", onclick: signOut }, "Forget the token")],
+      [h("button.primary", "Save"), h("button", { type: "button", onclick: signOut }, "Sign out")],
     ),
   );
-}
-
-/** `enter` tries the stored token, and throws if it is refused. */
-export function drawSignIn(enter) {
-  const make = () => {
-    const token = h("input", { type: "password", required: true, autocomplete: "current-password" });
-    const hint = "Give your own token or PLANBUS_CONSOLE_TOKEN, or open the link that the console printed.";
-    const send = () => (stored.set("token", token.value.trim()), enter());
-    queueMicrotask(() => token.focus());
-    return h(
-      "div.signin.card",
-      h("h1.brand", logo(), "planbus"),
-      form("Signing in", send, labelled("Token", token, hint), h("button.primary", "Sign in")),
-    );
-  };
-  show(document.getElementById("bar"));
-  show(document.getElementById("notices"));
-  show(document.querySelector("main"), kept("signin", make));
 }

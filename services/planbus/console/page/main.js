@@ -1,48 +1,51 @@
 // Loads and draws the view that the address names, and again whenever it may have changed.
 //
 // A view exports `load(route)`, `draw(data, route)` and `title(data)`. It may export `concerns(changed, route)`,
-// `pause(data)` for how soon to poll again, and `drawn(route)`.
+// `pause(data)` for how soon to poll again, `drawn(route)` for a new address, and `left()` for when something
+// else takes its place.
 
-import { get, identify, stored } from "./api.js";
+import { get, identify, isPassing } from "./api.js";
 import { toast } from "./dialog.js";
 import { h, show, visible } from "./dom.js";
-import { applyTheme, drawFrame, drawSignIn } from "./frame.js";
+import { applyTheme, drawFrame } from "./frame.js";
 import { onKey } from "./keys.js";
 import { Refresher, listen } from "./live.js";
 import { empty } from "./parts.js";
 import { settlePlace } from "./place.js";
 import { here, isStale, link, markDrawn, subjectOf } from "./route.js";
+import { endSession, signIn, signOut } from "./session.js";
 import * as agents from "./views/agents.js";
 import * as inbox from "./views/inbox.js";
+import * as policy from "./views/policy.js";
 import * as run from "./views/run.js";
 import * as runs from "./views/runs.js";
+import * as thread from "./views/thread.js";
+import * as threads from "./views/threads.js";
+import * as triggers from "./views/triggers.js";
+import * as usage from "./views/usage.js";
 import * as world from "./views/world.js";
 import { number } from "./format.js";
 
-const VIEWS = new Map(Object.entries({ runs, run, inbox, world, agents }));
-const PASSING = ["offline", "unavailable"];
+const VIEWS = new Map(
+  Object.entries({ runs, run, inbox, threads, thread, world, usage, triggers, policy, agents }),
+);
 const main = document.querySelector("main");
-const state = { view: "", title: "", deployment: null, waiting: "", trouble: "", signedIn: true };
+const state = { view: "", title: "", deployment: null, waiting: "", trouble: "", signedIn: false };
 const viewOf = (route) => VIEWS.get(route.view) ?? runs;
 
 function redrawFrame(changes) {
   Object.assign(state, changes);
-  if (!state.signedIn) return;
-  drawFrame(state);
+  drawFrame(state, signOut);
   document.title = visible(`${state.waiting && `(${state.waiting}) `}${state.title.slice(0, 80)} · planbus`);
 }
 
-function signOut() {
+function refused() {
+  if (state.signedIn) endSession();
   state.signedIn = false;
-  main.classList.remove("stale");
-  drawSignIn(async () => {
-    await get("page/deployment").catch((error) => {
-      throw error.code === "unauthorized" ? new Error("That token is wrong, revoked or expired.") : error;
-    });
-    begin();
-  });
   return null;
 }
+
+let shown = { view: null, subject: "" };
 
 const content = new Refresher(async (current) => {
   const [route, address] = [here(), location.hash];
@@ -55,13 +58,16 @@ const content = new Refresher(async (current) => {
     await identify();
     data = await view.load(route);
     if (overtaken()) return 0;
+    if (subject !== shown.subject) shown.view?.left?.();
+    shown = { view, subject };
     [drawing, title] = [view.draw(data, route), view.title(data)];
   } catch (error) {
     if (overtaken()) return 0;
-    if (error.code === "unauthorized") return signOut();
+    if (error.code === "unauthorized") return refused();
     if (!error.code) console.error(error);
     // During an outage, the last data is more useful than an error.
-    if (PASSING.includes(error.code) && !isStale()) return 2000;
+    if (isPassing(error) && !isStale()) return 2000;
+    shown.view?.left?.();
     [data, title] = [null, "Error"];
     drawing = empty(
       "This cannot be shown",
@@ -94,7 +100,7 @@ const frame = new Refresher(async () => {
         : { trouble: "The console has lost its connection to NATS." },
     );
   } catch (error) {
-    if (error.code === "unauthorized") return signOut();
+    if (error.code === "unauthorized") return refused();
     redrawFrame({ trouble: error.message });
   }
   return state.trouble ? 2000 : 5000;
@@ -107,13 +113,6 @@ function onChange(changed) {
 }
 
 function begin() {
-  // The token leaves the address at once, so that it is in no bookmark and no shared link.
-  const [, token] = location.hash.match(/^#token=(.+)/) ?? [];
-  if (token) {
-    stored.set("token", token);
-    history.replaceState(null, "", link("runs"));
-  }
-  if (!stored.get("token")) return signOut();
   state.signedIn = true;
   content.now();
   frame.now();
@@ -131,15 +130,15 @@ for (const type of ["click", "submit"]) main.addEventListener(type, blockIfStale
 addEventListener("hashchange", () => {
   main.classList.toggle("stale", state.signedIn && isStale());
   for (const open of document.querySelectorAll("dialog")) open.close();
-  if (state.signedIn && !location.hash.startsWith("#token=")) content.now();
-  else begin();
+  if (location.hash.startsWith("#token=")) signIn(begin);
+  else if (state.signedIn) content.now();
 });
 addEventListener("planbus:refresh", () => (content.now(), frame.now()));
 addEventListener("visibilitychange", () => state.signedIn && begin());
 addEventListener("keydown", onKey);
 addEventListener("unhandledrejection", ({ reason }) => reason?.code && toast(reason.message));
 applyTheme();
-if (JSON.rawJSON && Map.groupBy) begin();
+if (JSON.rawJSON && Map.groupBy) signIn(begin);
 else
   show(
     main,

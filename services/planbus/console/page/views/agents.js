@@ -1,8 +1,9 @@
 // The live agents, the tools, and the backlog of each.
 
-import { get } from "../api.js";
+import { get, may } from "../api.js";
 import { h } from "../dom.js";
 import { effect, empty, fields, filter, row, section, status, table, tag } from "../parts.js";
+import { pauseButton, pauseList } from "../pauses.js";
 import { changed } from "../route.js";
 import { block } from "../values.js";
 import { counted, duration, number } from "../format.js";
@@ -17,15 +18,22 @@ const TONES = { router: "router", "guest-router": "router", planner: "planner", 
 
 export const title = () => "Agents";
 export const pause = () => 2000;
+// On a narrow screen the panel is above the list, and may be out of sight.
+export const drawn = (route) =>
+  route.pool && document.querySelector(".panel.chosen > header")?.scrollIntoView({ block: "nearest" });
 
 export async function load() {
-  const [stats, { tools }] = await Promise.all([get("v1/agents"), get("v1/tools")]);
-  return { ...stats, tools: new Map(tools.map((tool) => [`${tool.app}:${tool.name}`, tool])) };
+  const [stats, { tools }, { pauses }] = await Promise.all([
+    get("v1/agents"),
+    get("v1/tools"),
+    get("v1/pauses"),
+  ]);
+  return { ...stats, pauses, tools: new Map(tools.map((tool) => [`${tool.app}:${tool.name}`, tool])) };
 }
 
 const stuck = (pool) => pool.waiting > 0 && !pool.alive && !pool.paused;
 
-export function draw({ agents, pools, tools }, route) {
+export function draw({ agents, pools, tools, pauses }, route) {
   const sought = (route.find ?? "").toLowerCase();
   const found = pools
     .filter((pool) => pool.name.toLowerCase().includes(sought))
@@ -68,6 +76,7 @@ export function draw({ agents, pools, tools }, route) {
   };
   return [
     h("div.toolbar", h("h1", "Agents"), filter(route, "find", "Filter by tool or app")),
+    pauseList(pauses),
     h(
       "div.split",
       h(
@@ -85,7 +94,7 @@ export function draw({ agents, pools, tools }, route) {
       ),
       h(
         "aside.card.panel",
-        { key: chosen?.name ?? "" },
+        { key: chosen?.name ?? "", class: chosen && "chosen" },
         chosen
           ? poolPanel(chosen, tools.get(chosen.name), agents)
           : section(`Alive: ${number(agents.length)}`, roster(agents)),
@@ -118,6 +127,7 @@ const poolPanel = (pool, tool, agents) => [
     effect(tool?.effect),
     h("a.bare", { href: changed({ pool: "" }), "aria-label": "Close the pool", "data-key": "Escape" }, "✕"),
   ),
+  pool.kind === "pool" && may("admin") && pauseButton(pool),
   tool && [
     h("p.prose", tool.description),
     fields(

@@ -1,0 +1,105 @@
+// Recent threads, and the dialog that starts one.
+
+import { get, may, me, post, stored, threadPath } from "../api.js";
+import { dialog, form, labelled, notify } from "../dialog.js";
+import { h } from "../dom.js";
+import { ended } from "../format.js";
+import { typed } from "../json.js";
+import { empty, filter, row, status, table, time } from "../parts.js";
+import { changed, go, link } from "../route.js";
+import { messageSender, newId } from "./messages.js";
+
+export const title = () => "Chat";
+export const concerns = ({ runs, more }) => more || runs.some((id) => id.includes("~"));
+export const pause = ({ threads }) => threads.some((each) => !ended(each.status)) && 3000;
+
+export const load = ({ text, cursor }) => get("page/threads", { text, cursor });
+
+export function draw({ threads, next }, route) {
+  const heads = ["Latest run", "Its first message", "Thread", "App", "User", ">Updated"];
+  return [
+    h(
+      "div.toolbar",
+      h("h1", "Chat"),
+      may("client") && h("button", { onclick: startThread }, "New thread"),
+      filter(route, "text", "Filter by thread, app or user", { cursor: "" }),
+    ),
+    h("div.card", threads.length ? table("threads", heads, threads.map(line)) : nothing(route, next)),
+    h(
+      "div.pager",
+      route.cursor && h("a.button", { key: "first", href: changed({ cursor: "" }) }, "Newest"),
+      next !== null && h("a.button", { key: "next", href: changed({ cursor: next }) }, "Older"),
+    ),
+  ];
+}
+
+function nothing(route, next) {
+  if (next !== null) return empty("No thread among these runs", "Older ones have yet to be looked through.");
+  if (route.text || route.cursor)
+    return empty("No thread matches", h("a", { href: link("threads") }, "Show all threads"));
+  return empty("There are no threads yet", "A thread is a conversation with an app.");
+}
+
+const line = (thread) =>
+  row(
+    thread.id,
+    false,
+    h("td", status(thread.status)),
+    h("td", h("a", { href: link("thread", { id: thread.id }), "data-row": true }, thread.goal)),
+    h("td.id.soft", { title: thread.id }, thread.id),
+    h("td.soft", thread.app),
+    h("td.soft", thread.user),
+    h("td.number.soft", thread.updated_at ? time(thread.updated_at) : "not yet"),
+  );
+
+// It survives an accidental Esc, and keeps its ids, so that sending it again starts no second thread.
+let draft = null;
+
+function newDraft() {
+  const id = `chat-${newId()}`;
+  return {
+    id,
+    text: h("textarea", { rows: 3, required: true, autofocus: true }),
+    principal: h("textarea.code", { rows: 1, placeholder: '{"tenant": "acme"}', spellcheck: "false" }),
+    send: messageSender((body) => post(`${threadPath(id)}/messages`, body)),
+  };
+}
+
+async function startThread() {
+  const address = location.hash;
+  const { planners } = await get("page/deployment");
+  if (address !== location.hash || document.querySelector("dialog[open]")) return;
+  if (!planners.length) return dialog("New thread", () => h("p", "No app has a planner, so none can reply."));
+  const own = (draft ??= newDraft());
+  const preferred = own.app ?? stored.get("app");
+  const app = h(
+    "select",
+    planners.map((value) => h("option", { value, selected: value === preferred }, value)),
+  );
+  const send = async () => {
+    const principal = typed(own.principal.value, "The principal");
+    const { run_id: run } = await own.send(own.text.value, { app: (own.app = app.value), principal });
+    if (draft === own) draft = null;
+    stored.set("app", own.app);
+    const id = run.slice(0, run.lastIndexOf("~"));
+    if (!element.open)
+      return notify("succeeded", "Thread ", h("a.id", { href: link("thread", { id }) }, id), " has started.");
+    element.close();
+    go("thread", { id });
+  };
+  const element = dialog(
+    "New thread",
+    () =>
+      form(
+        "Starting a thread",
+        send,
+        [
+          labelled("Message", own.text),
+          labelled("App", app),
+          !me.name && labelled(["Principal", h("span.soft", " (optional)")], own.principal),
+        ],
+        h("button.primary", "Send"),
+      ),
+    { keepsEdits: true },
+  );
+}
