@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -54,6 +54,16 @@ def prompt_spec(app: str) -> ToolSpec:
     """A `prompt` step, as a policy's rules see it."""
     args = {"type": "object", "properties": {"prompt": {"type": "string"}}, "required": ["prompt"]}
     return ToolSpec(name=PROMPT, app=app, args=args, effect="read", idempotent=True)
+
+
+class _HasEffect(Protocol):
+    effect: Effect
+    idempotent: bool
+
+
+def is_idempotent_read(what: _HasEffect) -> bool:
+    """Whether a tool, or a call of it, may be stopped and made again at any time. It needs no claim."""
+    return what.effect == "read" and what.idempotent
 
 
 def is_stricter(spec: ToolSpec, effect: Effect, idempotent: bool) -> bool:

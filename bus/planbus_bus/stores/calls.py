@@ -19,6 +19,7 @@ from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Call, Envelope
+from planbus_schemas.tools import is_idempotent_read
 
 #: Names the subject of the claim that a call needs before it starts.
 CLAIM_HEADER = "Planbus-Claim"
@@ -77,7 +78,7 @@ class Calls(Component):
         queue = queue or envelope.to
         headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
         headers |= {"traceparent": traceparent} if traceparent else {}
-        if isinstance(call := envelope.payload, Call) and not (call.effect == "read" and call.idempotent):
+        if isinstance(call := envelope.payload, Call) and not is_idempotent_read(call):
             run_id = envelope.run_id or ""
             headers[CLAIM_HEADER] = self._subjects.of("claim.call", envelope.to, run_id, call.id)
         return Outgoing(self._subjects.queue(queue), await self._codec.encode(envelope, shared), headers)

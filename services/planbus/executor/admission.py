@@ -13,7 +13,7 @@ from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
 from planbus_schemas.stored import Claim
-from planbus_schemas.tools import ToolSpec
+from planbus_schemas.tools import is_idempotent_read
 
 #: An idempotent read needs no claim until it has waited or run for this long.
 FRESH_SECONDS = 0.25
@@ -34,10 +34,6 @@ class Requeue(NamedTuple):
 
 
 Verdict = ClaimResult | Requeue | Failed
-
-
-def is_idempotent_read(what: Call | ToolSpec) -> bool:
-    return what.effect == "read" and what.idempotent
 
 
 class Admission:

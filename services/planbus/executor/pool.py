@@ -13,7 +13,7 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
-from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Requeue, is_idempotent_read
+from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Requeue
 from planbus.executor.backend import BusBackend
 from planbus.executor.fast_path import FastPath, Slots
 from planbus.executor.invocation import Invocation, failed, refusal
@@ -31,6 +31,7 @@ from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Call, CallResult, Envelope, Failed
 from planbus_schemas.outcomes import Work
+from planbus_schemas.tools import is_idempotent_read
 
 log = logging.getLogger("planbus.executor")
 

@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus.app.tool import Tool, Toolbox
-from planbus.executor.admission import is_idempotent_read
 from planbus.executor.jobs import TASK_PREFIX
 from planbus.executor.pool import ExecutorContext, interrupt
 from planbus.executor.pools import Pools
 from planbus_schemas.messages import Envelope, Interrupt
-from planbus_schemas.tools import ToolSpec
+from planbus_schemas.tools import ToolSpec, is_idempotent_read
 
 log = logging.getLogger("planbus.executor")
 

@@ -16,6 +16,7 @@ from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
 from planbus_schemas.names import TENANT, principal_value
 from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import is_idempotent_read
 
 _DECLINED = Failure(Code.UNAVAILABLE, "its executor never started the direct call")
 _NO_RESULT = Failure(Code.LOST, "the executor that had the call has no result for it")
@@ -53,7 +54,7 @@ async def probe(bus: Bus, run: Run, command: c.Probe) -> list[m.Envelope]:
         if state == "silent" and not bus.direct.routes.is_served(queue_of(run.submission.private, call.pool)):
             # No other executor could take over, so a stalled one has until `unavailable_after`.
             continue
-        if state == "unstarted" or (state in _LOST and call.effect == "read" and call.idempotent):
+        if state == "unstarted" or (state in _LOST and is_idempotent_read(call)):
             reports.append(unstarted(run, call.pool, call.call))
         elif state == "lost":
             failed = m.Failed(call=call.call, failure=_NO_RESULT, took_effect="maybe")

@@ -31,7 +31,7 @@ MUTANTS = {
     ),
     "absence-is-refusal": Mutant(
         "A direct write whose executor is gone or silent is lost, and is not made again.",
-        [instead(WITHDRAWALS, ' and call.effect == "read" and call.idempotent', "")],
+        [instead(WITHDRAWALS, " and is_idempotent_read(call)", "")],
         WRITES,
         breaks=(3,),
     ),
