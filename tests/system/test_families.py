@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import re
 from pathlib import Path
 
 import pytest
 
+from manual.pages import snippets
 from planbus import App, Context, ModelPlanner, Plan, Step, ToolError
 from planbus.router.cluster_view import ClusterView
 from planbus_schemas.errors import BadInput
@@ -103,8 +103,7 @@ async def test_a_fork_outlives_its_source_with_a_large_result(client):
             raise ToolError("broken")
         return len(text)
 
-    page = (TESTS.parent / "docs/runs.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], manual := {})
+    exec(snippets("docs/runs.md", "python", "## Forks")[0], manual := {})
     plan = Plan([Step("load", "load"), Step("size", "measure", {"text": "${load}"})], answer="${size}")
     async with app.serve():
         source = await client.submit(plan=plan)
