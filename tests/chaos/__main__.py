@@ -1,4 +1,4 @@
-"""Real processes on a three-node cluster on loopback, under faults. docs/cluster.md has the method.
+"""Real processes on a three-node cluster on loopback, under faults. docs/verification.md has the method.
 
 The seed fixes the orders and the faults. Where each fault lands also depends on timing.
 """

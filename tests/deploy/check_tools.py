@@ -45,7 +45,7 @@ SCALED_OBJECTS = {
 
 def program(name):
     return shutil.which(name) or pytest.fail(
-        f"There is no {name} on PATH. docs/deploy.md says how to get it."
+        f"There is no {name} on PATH. docs/verification.md says how to get it."
     )
 
 
