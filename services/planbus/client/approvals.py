@@ -14,7 +14,6 @@ from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import BulkItem, BulkResult, Question
-from planbus_schemas.tools import pool_of
 
 
 async def find_approvals(bus: Bus, where: RunFilter) -> list[Question]:
@@ -35,12 +34,10 @@ async def find_approvals(bus: Bus, where: RunFilter) -> list[Question]:
 
 
 def _is_wanted(question: Question, app: str, where: RunFilter) -> bool:
-    """The approval of a plan covers all of its calls, so a tool's name matches only if all are to it."""
-    tools = [call.tool for call in question.calls] or [question.tool or ""]
     return (
         question.kind is QuestionKind.APPROVAL
         and (question.expires_at is None or question.expires_at > time.time())
-        and all(where.names_tool(pool_of(app, tool)) for tool in tools)
+        and where.names_tools_of(question, app)
     )
 
 

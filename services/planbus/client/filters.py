@@ -15,7 +15,8 @@ from planbus_bus.stores.run_entries import Selection
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked, principal_value
-from planbus_schemas.outcomes import Summary
+from planbus_schemas.outcomes import Question, Summary
+from planbus_schemas.tools import pool_of
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -76,6 +77,11 @@ class RunFilter:
 
     def names_tool(self, pool: str) -> bool:
         return self.tool in (None, pool, pool.partition(":")[2])
+
+    def names_tools_of(self, question: Question, app: str) -> bool:
+        """The approval of a plan covers all of its calls, so a tool's name matches only if all are to it."""
+        tools = [call.tool for call in question.calls] or [question.tool or ""]
+        return all(self.names_tool(pool_of(app, tool)) for tool in tools)
 
 
 ALL_RUNS = RunFilter()

@@ -16,6 +16,7 @@ from planbus.runs.secrets import tools_for_masking
 from planbus_bus.access.identity import Identity
 from planbus_bus.bus import Bus
 from planbus_bus.stores.runlog import RunLog
+from planbus_schemas.codes import QuestionKind
 from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
 from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Question
@@ -104,6 +105,8 @@ class Asked(NamedTuple):
     question: Question
     at: float
     closed: QuestionClosed | None = None
+    #: For an approval, the id of the last one that was asked for the same step and tool.
+    previous: str | None = None
 
 
 class CachedRun(TimelineReader):
@@ -122,14 +125,24 @@ class CachedRun(TimelineReader):
         self.run = self.timeline.run
         #: Open or closed, by id.
         self.asked: dict[str, Asked] = {}
+        self._last_approvals: dict[object, str] = {}
 
     def apply(self, seq: int, record: Record) -> None:
         super().apply(seq, record)
         for event in record.events:
             if isinstance(event, QuestionAsked):
-                self.asked[event.question.id] = Asked(event.question, record.at)
+                self._on_asked(event.question, record.at)
             elif isinstance(event, QuestionClosed):
                 self.asked[event.question] = self.asked[event.question]._replace(closed=event)
+
+    def _on_asked(self, question: Question, at: float) -> None:
+        previous = None
+        if question.kind is QuestionKind.APPROVAL:
+            # All of a child run's questions have the parent's step, and their calls have the child's.
+            inner = question.calls[0].step if question.tool and question.calls else None
+            call = question.step, inner, question.tool
+            previous, self._last_approvals[call] = self._last_approvals.get(call), question.id
+        self.asked[question.id] = Asked(question, at, previous=previous)
 
     def memory(self) -> int:
         family = self, *self.descendants.values()

@@ -127,3 +127,59 @@ def test_enter_sends_a_lone_field_but_not_one_of_several(page, ask):
     page.get_by_label("Your answer").fill("7")
     page.keyboard.press("Enter")
     assert answer() == 7
+
+
+def test_an_optional_choice_can_be_taken_back(page, ask):
+    choices = {"sure": {"type": "boolean"}, "size": {"enum": ["small", "large"]}, "n": {"enum": [*range(9)]}}
+    answer = ask({"type": "object", "properties": choices})
+    for name, option in ("sure", "Yes"), ("size", "large"):
+        for label in option, "Not given":
+            page.get_by_role("group", name=name).get_by_label(label).check()
+    for label in "3", "":
+        page.locator("article select").select_option(label=label)
+    send(page)
+    assert answer() == {}
+
+
+def test_a_list_of_options_keeps_its_order(page, ask):
+    answer = ask({"type": "array", "items": {"enum": ["mail", "sms", "fax"]}, "default": ["fax", "sms"]})
+    page.get_by_label("mail").check()
+    expect(page.get_by_text("In this order: fax, sms, mail")).to_be_visible()
+    send(page)
+    assert answer() == ["fax", "sms", "mail"]
+
+
+def test_a_nested_text_keeps_its_line_breaks(page, ask):
+    texts = {"typed": {"type": "string"}, "pasted": {"type": "string"}, "given": {"type": "string"}}
+    answer = ask({"type": "object", "properties": texts, "default": {"given": "a\r\nb\n"}})
+    page.get_by_label("typed").press_sequentially("one\ntwo")
+    page.get_by_label("pasted").fill("one\n\ntwo\n")
+    send(page)
+    assert answer() == {"typed": "one\ntwo", "pasted": "one\n\ntwo\n", "given": "a\r\nb\n"}
+
+
+def test_a_required_text_can_be_empty_on_purpose(page, ask):
+    texts = {"note": {"type": "string"}, "code": {"type": "string", "minLength": 1}}
+    answer = ask({"type": "object", "properties": texts, "required": [*texts]})
+    send(page)
+    page.get_by_label("Leave it empty").check()
+    page.get_by_label("code").fill("x")
+    send(page)
+    assert answer() == {"note": "", "code": "x"}
+
+
+def test_an_unsent_answer_outlasts_a_look_elsewhere_and_is_not_stored(page, ask, api):
+    secret = {"type": "string", "format": "password"}
+    answer = ask({"type": "object", "properties": {"note": {"type": "string"}, "pin": secret}})
+    page.get_by_label("note").fill("half a thought")
+    page.get_by_label("pin").fill("zq-1234")
+    page.locator("article .fields a").click()
+    page.get_by_role("button", name="Review…").click()
+    expect(page.get_by_label("note")).to_have_value("half a thought")
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="Inbox").first.click()
+    expect(page.locator("article").get_by_label("pin")).to_have_value("zq-1234")
+    kept = page.evaluate("JSON.stringify([{...localStorage}, {...sessionStorage}, history.state, location])")
+    assert "zq-1234" not in kept
+    send(page)
+    assert answer()["note"] == "half a thought"

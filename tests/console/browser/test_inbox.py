@@ -204,3 +204,62 @@ def test_a_held_key_does_not_confirm_the_dialog_that_it_opened(page, visit, api)
     assert posts == []
     page.keyboard.press("Enter")
     assert "meant" in api.until(run, "cancelled")["error"]["message"]
+
+
+def test_each_question_keeps_its_own_reason(page, visit, api):
+    first, _ = pay(api, 1), pay(api, 2)
+    visit("inbox")
+    page.get_by_label("Reason").fill("a duplicate")
+    page.get_by_role("link", name='"value":2').click()
+    expect(page.get_by_label("Reason")).to_have_value("")
+    page.get_by_role("link", name='"value":1').click()
+    expect(page.get_by_label("Reason")).to_have_value("a duplicate")
+    button(page, "Deny").click()
+    assert "a duplicate" in api.until(first, "failed")["steps"]["pay"]["error"]["message"]
+
+
+def test_a_card_says_who_signs(page, visit, api):
+    pay(api, 1)
+    visit("inbox")
+    expect(page.locator(".signature strong")).to_have_text("console")
+    button(page, "Settings").click()
+    page.get_by_label("Your name").fill("Grace")
+    button(page, "Save").click()
+    expect(page.locator(".signature strong")).to_have_text("Grace")
+    button(page, "Approve").click()
+    expect(page.locator(".closing strong")).to_have_text("Approved by Grace")
+
+
+@pytest.mark.parametrize("needed", [True, False])
+def test_a_missing_result_that_the_run_needs_is_agreed_to_first(page, visit, api, needed):
+    use = step("use", "echo", {"value": "${a}" if needed else None}, after=["a"])
+    api.asked(run := api.start(step("a", "crash"), use))
+    visit("inbox")
+    page.get_by_label("It took effect").check()
+    if needed:
+        expect(page.locator("article .problem")).to_contain_text("It is read by step use.")
+        button(page, "Answer").click()
+        expect(page.get_by_role("alert")).to_contain_text("Give its result")
+        assert api.get(at(run))["status"] == "waiting"
+        page.get_by_label("Go on without a result").check()
+    button(page, "Answer").click()
+    api.until(run, "succeeded")
+
+
+@pytest.mark.parametrize("place", ["parent", "child"])
+def test_a_child_runs_question_is_listed_once_and_approved_at_either_run(page, visit, api, place):
+    parent = api.start({"id": "hand", "app": "desk", "goal": "child: hello"}, answer="${hand}")
+    [question] = api.until(parent, "waiting")["questions"]
+    runs = {"parent": parent, "child": question["child"]["run_id"]}
+    visit("inbox")
+    expect(page.locator(".entry")).to_have_count(1)
+    expect(page.locator("article .fields")).to_contain_text(f"child run {runs['child']}")
+    page.get_by_role("link", name=runs[place], exact=True).click()
+    button(page, "Review…").first.click()
+    expect(page.locator("dialog .call dd")).to_have_text('"child: hello"')
+    button(page, "Approve").click()
+    assert api.until(parent, "succeeded")["answer"] == "child: hello"
+    for run in runs.values():
+        visit("inbox", run=run, question="q1")
+        expect(page.locator("article .fields a").first).to_have_text(run)
+        expect(page.locator(".closing strong")).to_have_text("Approved by console")

@@ -7,21 +7,28 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from planbus.client.filters import ALL_RUNS, RunFilter, run_filter
 from planbus.client.run_client import Poller, RunClient
-from planbus.common.text import preview
+from planbus.common.json_values import compact
+from planbus.common.text import MASK, preview
 from planbus.console.access import ANSWERER, APPROVER, READER
+from planbus.console.api.question_context import Earlier, earlier_approval, hidden_arguments, result_uses
 from planbus.console.api.steering import Attribution, Name, masking_errors
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked
 from planbus.console.run_cache import Asked, CachedRun
 from planbus.plans.secrets import Mask
+from planbus.runs.private import visible_pools
 from planbus.runs.questions import response_error
+from planbus.runs.state import Run
 from planbus.runs.verdicts import Approvers
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
 from planbus_schemas.messages import Reply, Verdict
+from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Closing, Question
+from planbus_schemas.tools import ToolSpec, pool_of
 
 routes = Routes()
 
@@ -34,13 +41,17 @@ _BATCH_BYTES = 8 << 20
 
 
 class OpenQuestion(Question, kw_only=True):
-    """A question, with what its run is for. `why` is the plan's reason for the step."""
+    """A question, with what its run is for. `why` is the plan's reason for the step.
+
+    `earlier` is set if the call is asked about again, after a correction or an approval that did not count.
+    """
 
     app: str
     goal: str | None
     principal: dict[str, Any]
     why: str
     asked_at: float
+    earlier: Earlier | None
 
 
 class QuestionList(Struct):
@@ -51,10 +62,18 @@ class QuestionList(Struct):
 
 
 class QuestionState(Struct):
-    """`closed` is null while it is open."""
+    """`closed` is null while it is open. `asked_again` is the id of a question that has taken its place.
+
+    `args_schema` is the tool's, and `hidden` names the arguments that are shown with stars. `result_uses`
+    is what needs the result of a call whose outcome is unknown.
+    """
 
     question: OpenQuestion
     closed: Closing | None
+    asked_again: str | None
+    args_schema: dict[str, Any] | None
+    hidden: list[str]
+    result_uses: list[str]
 
 
 class Approval(Attribution, kw_only=True):
@@ -79,6 +98,7 @@ def opened(cached: CachedRun, question: Question) -> OpenQuestion:
         principal=run.submission.principal,
         why=task.step.why if task else "",
         asked_at=cached.asked[question.id].at,
+        earlier=earlier_approval(cached, question),
     )
 
 
@@ -105,10 +125,18 @@ async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict
         yield last, batch
 
 
+def _matches(where: RunFilter, run: Run, question: Question) -> bool:
+    return (
+        where.app in (None, run.app)
+        and all(principal_value(run.submission.principal, key) == it for key, it in where.principal.items())
+        and where.names_tools_of(question, run.app)
+    )
+
+
 async def _open_questions(
-    backend: Backend, after: int
+    backend: Backend, after: int, where: RunFilter = ALL_RUNS
 ) -> AsyncGenerator[tuple[int, OpenQuestion | None], None]:
-    """Yields each index entry's position and question, which is None if it is no longer open."""
+    """Yields each index entry's position and question, which is None if it is closed or does not match."""
     async for run_id, batch in _by_run(backend, after):
         while batch:
             found: dict[int, OpenQuestion | None] = {}
@@ -117,7 +145,9 @@ async def _open_questions(
                     size = 0
                     for position, question_id in batch.items():
                         question = cached.run.questions.get(question_id)
-                        found[position] = masked(cached.mask, opened(cached, question)) if question else None
+                        found[position] = None
+                        if question and _matches(where, cached.run, question):
+                            found[position] = masked(cached.mask, opened(cached, question))
                         if (size := size + len(msgspec.json.encode(found[position]))) > _BATCH_BYTES:
                             break
             except (UnreadableLog, NotFound, BadInput):
@@ -129,14 +159,23 @@ async def _open_questions(
 
 
 @routes.get(f"{STABLE}/questions", READER)
-async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position = 0) -> QuestionList:
+async def list_questions(
+    backend: Backend,
+    tenant: str | None = None,
+    app: str | None = None,
+    tool: str | None = None,
+    limit: Limit = 50,
+    cursor: Position = 0,
+) -> QuestionList:
     """List the open questions of all runs, oldest first.
 
     A child run's question is listed once, under the run that a client submitted. A page of large
-    questions has fewer than `limit`.
+    questions has fewer than `limit`. `tenant` and `app` are that run's, and `tool` is the one asked about.
     """
+    principal = None if tenant is None else {"tenant": tenant}
+    where = backend.caller.narrowed(run_filter(principal=principal, app=app, tool=tool))
     found, size = list[OpenQuestion](), 0
-    async with aclosing(_open_questions(backend, cursor)) as entries:
+    async with aclosing(_open_questions(backend, cursor, where)) as entries:
         async for position, question in entries:
             if question and (len(found) == limit or size > _BATCH_BYTES):
                 return QuestionList(found, position - 1)
@@ -172,13 +211,39 @@ def _asked(cached: CachedRun, run_id: str, question: str) -> Asked:
 @routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}", READER)
 async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
     """Get a question, open or not, with who closed it and how."""
+    uses = await _result_uses(backend, run, question)
     async with backend.open_run(run) as cached:
-        asked, _, event = _asked(cached, run, question)
+        asked, _, event, _ = _asked(cached, run, question)
         closed = None
         if event:
-            value = Mask.of(asked.schema, event.value).value(event.value)
-            closed = Closing(question=question, how=event.how, by=event.by, value=value, reason=event.reason)
-        return masked(cached.mask, QuestionState(opened(cached, asked), closed))
+            closed = msgspec.convert(event, Closing, from_attributes=True)
+            closed.value = Mask.of(asked.schema, event.value).value(event.value)
+        later = (each.question for each in cached.asked.values() if each.previous == question)
+        again = next((each.id for each in later if earlier_approval(cached, each)), None)
+        spec = _tool_of(backend, cached.run, asked)
+        hidden = hidden_arguments(cached, asked, spec.args if spec else {})
+        schema = spec.args if spec and backend.caller.identity.reaches_app(spec.app) else None
+        # The rest has no value of the run's, and masking the schema could change what a form sends.
+        shown, closed = masked(cached.mask, (opened(cached, asked), closed))
+        return QuestionState(shown, closed, again, schema, hidden, uses)
+
+
+def _tool_of(backend: Backend, run: Run, question: Question) -> ToolSpec | None:
+    pools = visible_pools(run.submission.private, backend.bus.registry.pools)
+    return pools.get(pool_of(run.app, question.tool)) if question.tool else None
+
+
+async def _result_uses(backend: Backend, run_id: str, name: str) -> list[str]:
+    """In the run that made the call. Empty if that is a child run beyond the caller's reach."""
+    with suppress(NotFound):
+        async with backend.open_run(run_id) as cached:
+            question = _asked(cached, run_id, name).question
+            if question.kind is not QuestionKind.UNKNOWN_OUTCOME:
+                return []
+            if question.child is None:
+                return result_uses(cached.run, question)
+        return await _result_uses(backend, question.child.run_id, question.child.question)
+    return []
 
 
 @asynccontextmanager
@@ -188,6 +253,8 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
     async with masking_errors(backend, run_id):
         async with backend.open_run(client) as cached:
             asked = _asked(cached, run_id, response.question)
+            if isinstance(response, Verdict) and response.args:
+                _refuse_stars(backend, cached, asked.question, response.args)
         if asked.question.kind is QuestionKind.UNKNOWN_OUTCOME and backend.caller.identity.goals_only:
             _require_approver(backend)
         if why := response_error(asked.question, response):
@@ -196,6 +263,17 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
             yield client
         except BadInput as error:
             raise _refusal(asked, response)(str(error)) from None
+
+
+def _refuse_stars(backend: Backend, cached: CachedRun, question: Question, args: dict[str, Any]) -> None:
+    """A caller that edits what it was shown would otherwise replace a secret with its mask."""
+    spec = _tool_of(backend, cached.run, question)
+    for name in hidden_arguments(cached, question, spec.args if spec else {}):
+        if MASK in compact(args.get(name)):
+            raise BadInput(
+                f"The argument {preview(name)} has {MASK} in place of a secret. "
+                "Put the secret there, or leave that argument out of the correction."
+            )
 
 
 def _require_approver(backend: Backend) -> None:

@@ -1,13 +1,14 @@
 // One question, with all that a person needs in order to answer it.
 
-import { get, may, post, runPath, signer } from "./api.js";
-import { dialog, form, labelled, toast } from "./dialog.js";
+import { consoleMay, get, may, me, post, runPath, signer } from "./api.js";
+import { changes } from "./correction.js";
+import { dialog, toast } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
 import { exactJson } from "./json.js";
 import { Refresher } from "./live.js";
 import { effect, fields, runLink, section, tag, time } from "./parts.js";
-import { refresh } from "./route.js";
-import { answerControl, control, ticks } from "./schemaform.js";
+import { responseForm } from "./responses.js";
+import { changed, here, link, refresh } from "./route.js";
 import { code, named } from "./values.js";
 import { counted, toolName } from "./format.js";
 
@@ -17,22 +18,29 @@ const CONSEQUENCES = {
   irreversible: "It cannot be taken back, or is seen outside.",
 };
 const MAX_HEADLINE_LENGTH = 140;
-const OUTCOMES = [
-  ["succeeded", "It took effect: go on as if it had succeeded"],
-  ["failed", "It did not take effect: treat it as failed"],
-  ["retry", "Call it again, even if that does it twice"],
-];
 const TONES = { approved: "succeeded", answered: "succeeded", denied: "failed", expired: "failed" };
+const MAX_SENT = 2000;
 const DIALOG_POLL_MS = 1000;
 
 export const keyOf = (question) => `${question.run_id} ${question.id}`;
 const pathOf = (run, id, area) => `${runPath(run, area)}/questions/${encodeURIComponent(id)}`;
 
-/** Gives `{question, closed}`, which is what a card shows. */
+/** Gives `{question, closed}` and more, which is what a card shows. */
 export const loadQuestion = (run, id) => get(pathOf(run, id, "page"));
 
 // The responses sent from this page. With no router running, a response is stored and its question stays open.
 const sent = new Map();
+
+export const isSent = (question) => sent.has(keyOf(question));
+
+export function markSent(question, told) {
+  sent.set(keyOf(question), told);
+  if (sent.size > MAX_SENT) sent.delete(sent.keys().next().value);
+}
+
+export function tenantOf({ principal: { tenant } }) {
+  return typeof tenant === "string" ? tenant : tenant != null && exactJson(tenant);
+}
 
 export function headline(question) {
   const tool = question.tool && toolName(question.tool);
@@ -48,7 +56,15 @@ export const kindTag = (question) =>
     ? tag(question.kind, "unknown")
     : (question.kind === "approval" && effect(question.effect)) || tag(question.kind);
 
-export const closedTag = ({ how }) => tag(how === "void" ? "withdrawn" : how, TONES[how]);
+function fateOf({ how, by, args = {} }) {
+  if (how === "void") return by ? "refused" : "withdrawn";
+  return Object.keys(args).length ? "corrected" : how;
+}
+
+const toneOf = ({ closed, asked_again: again }) => (again ? "waiting" : (TONES[closed.how] ?? "plain"));
+
+export const closedTag = (state) =>
+  tag(state.asked_again ? "asked again" : fateOf(state.closed), toneOf(state));
 
 const call = ({ tool, effect: kind, args, unstated }, note) =>
   h(
@@ -87,54 +103,98 @@ function subject(question) {
  * A closed question's card stays, with how it closed and `onward`. `done` is called when the server has
  * accepted this user's response.
  */
-export function card({ question, closed }, { onward, done }) {
+export function card(state, { onward, done }) {
+  const { question, closed } = state;
   const key = keyOf(question);
-  const what = `Question ${question.id} of run ${question.run_id}`;
   const say = async (verb, body, told) => {
+    const address = location.hash;
     try {
       await post(`${pathOf(question.run_id, question.id)}/${verb}`, { ...body, by: signer() });
-      sent.set(key, told);
-      toast(`${told} ${question.id} of run ${question.run_id}.`);
+      markSent(question, told);
+      // A card that stays on screen says so itself.
+      if (done || address !== location.hash) toast(`${told} ${question.id} of run ${question.run_id}.`);
       done?.();
     } finally {
       refresh();
     }
   };
-  const makeForm = () => {
-    if (question.kind === "approval")
-      return may("approver") ? verdictForm(what, say) : h("p.soft", "It waits for an approver.");
-    return may("client", "approver")
-      ? answerForm(what, question, say)
-      : h("p.soft", "It waits for an answer.");
-  };
-  const ending = closed ? closing(closed) : sent.has(key) && pending(sent.get(key));
+  const roles = question.kind === "approval" ? ["approver"] : ["client", "approver"];
+  const makeForm = () => responseForm(question, say, () => loadQuestion(question.run_id, question.id));
+  const ending = closed ? closing(state) : sent.has(key) && pending(sent.get(key));
   return h(
     "div.question",
     { key },
     kept("details", () => details(question)),
     // If someone else closes it, the field keeps its focus, or further typing would trigger shortcuts.
-    h("fieldset.settle", { class: ending && "closed", disabled: sent.has(key) }, kept("form", makeForm)),
+    may(...roles)
+      ? h(
+          "fieldset.settle",
+          { class: ending && "closed", disabled: sent.has(key) },
+          signature(),
+          kept("form", makeForm),
+        )
+      : !ending && waitsFor(question, roles),
     h("div", { role: "status" }, ending),
     ending && onward,
   );
 }
 
-function closing({ how, by, value, reason }) {
+export const signature = () =>
+  h(
+    "p.signature.soft",
+    "You sign as ",
+    h("strong", me.name ?? signer() ?? "console"),
+    ".",
+    !me.name && " Set the name in Settings.",
+  );
+
+const waitsFor = (question, roles) =>
+  h(
+    "p.soft",
+    question.kind === "approval" ? "It waits for an approver." : "It waits for an answer.",
+    !consoleMay(...roles) &&
+      ` Nobody can respond here: this console's NATS user lacks the role ${roles.join(" or ")}.`,
+  );
+
+function closing(state) {
+  const { question, closed, asked_again: again } = state;
+  const { by, value, reason, args = {} } = closed;
   const [heading, more] = {
     approved: [`Approved by ${by}`, reason],
+    corrected: [`${again ? "Corrected" : "Corrected and approved"} by ${by}`, reason],
     denied: [`Denied by ${by}`, reason],
     answered: [`Answered by ${by}`, code(value ?? null)],
     expired: ["Expired", "Nobody approved it in time, so it is refused."],
-    void: [
+    refused: [`The approval by ${by} did not count`, reason],
+    withdrawn: [
       "Withdrawn",
       "The run no longer asks this: it has stopped, changed its plan or found out by itself.",
     ],
-  }[how];
+  }[fateOf(closed)];
+  const successor = { run: question.run_id, question: again };
+  const href = here().view === "inbox" ? changed(successor) : link("inbox", successor);
   return h(
     "div.closing",
-    { class: `is-${TONES[how] ?? "plain"}` },
+    { class: `is-${toneOf(state)}` },
     h("strong", heading),
     more && h("p", more),
+    fateOf(closed) === "corrected" && changes(question.args, args),
+    again && h("p", h("a", { href }, `It is asked about again, as ${again}`), "."),
+  );
+}
+
+function earlierNote({ earlier, args }) {
+  if (!earlier) return null;
+  const { by, refusal, corrected } = earlier;
+  return h(
+    "div.problem.is-waiting",
+    h(
+      "strong",
+      refusal ? `Asked again: the approval by ${by} did not count` : `Corrected by ${by}, and asked again`,
+    ),
+    refusal
+      ? h("p", refusal)
+      : changes(earlier.args, Object.fromEntries(corrected.map((name) => [name, args[name]]))),
   );
 }
 
@@ -145,10 +205,13 @@ const pending = (told) =>
     h("p", "The question closes once a router has acted on that."),
   );
 
-function details(question) {
+export function details(question) {
+  const { tenant: _, ...principal } = question.principal;
   return h(
     "div.question",
+    earlierNote(question),
     fields(
+      ["Tenant", tenantOf(question)],
       question.text !== headline(question) && ["Question", question.text],
       ["Why", !question.text.includes(question.why) && question.why],
       ["Goal", question.goal],
@@ -160,52 +223,24 @@ function details(question) {
         ],
       ],
       ["Asked by", question.child && ["child run ", runLink(question.child.run_id)]],
-      ["For", Object.keys(question.principal).length > 0 && code(question.principal)],
+      ["For", Object.keys(principal).length > 0 && code(principal)],
+      question.kind === "approval" && ["Approvers", approversOf(question)],
       ["Expires", question.expires_at && new Date(question.expires_at * 1000).toLocaleString()],
     ),
     subject(question),
   );
 }
 
+const approversOf = ({ approvers, requester }) =>
+  (approvers || requester) &&
+  `${approvers ? approvers.join(", ") || "nobody" : "anyone"}${requester ? `, but not ${requester}, who started the run` : ""}`;
+
 export const asked = (question, label) => h("span.soft", label, time(question.asked_at));
-
-function verdictForm(what, say) {
-  const reason = h("input", { type: "text" });
-  return form(
-    what,
-    (verb) => say(verb, { reason: reason.value }, verb === "approve" ? "Approved" : "Denied"),
-    labelled(["Reason", h("span.soft", " (optional)")], reason),
-    [
-      h("button.primary", { value: "approve", "data-key": "a" }, "Approve"),
-      h("button.danger", { value: "deny", "data-key": "d" }, "Deny"),
-    ],
-  );
-}
-
-function answerForm(what, question, say) {
-  const answer =
-    question.kind === "unknown_outcome" ? outcomeControl(question.schema) : answerControl(question.schema);
-  const send = () => say("answer", { value: answer.read() ?? null }, "Answered");
-  return form(what, send, h("div", { "data-key": "a" }, answer.element), h("button.primary", "Answer"));
-}
-
-function outcomeControl(schema) {
-  const outcome = ticks({ title: "What happened?", required: true, schema: {} }, OUTCOMES, "radio");
-  const whole = (schema.anyOf ?? schema.oneOf).find((option) => option.properties);
-  const result = control({ ...whole.properties.value, title: "Its result" }, schema, "", false, 1);
-  const extra = h("fieldset.members", { hidden: true, disabled: true }, result.element);
-  const onchange = () => (extra.hidden = extra.disabled = outcome.read() !== "succeeded");
-  const read = () => {
-    const value = extra.hidden ? undefined : result.read();
-    return value === undefined ? outcome.read() : { outcome: "succeeded", value };
-  };
-  return { element: h("div", { onchange }, outcome.element, extra), read };
-}
 
 /** The dialog stays on this question, whatever the run does meanwhile. */
 export function review(question) {
   const place = h("div");
-  const element = dialog(headline(question), () => place);
+  const element = dialog(headline(question), () => place, { keepsEdits: true });
   const draw = (state) => show(place, card(state, { done: () => element.close() }));
   const watcher = new Refresher(async () => {
     // During an outage the card stays as it is, and the bar says that the page is not live.

@@ -59,7 +59,8 @@ function optionsOf(schema) {
 
 // A schema has stars in place of a secret default, which must not be sent as if they were the value.
 const isSecret = (schema) => schema.writeOnly === true || schema.format === "password";
-const isSame = (one, other) => other !== undefined && exactJson(one) === exactJson(other);
+const isSame = (one, other) =>
+  one !== undefined && other !== undefined && exactJson(one) === exactJson(other);
 
 /**
  * Gives `{element, read}`. `read` gives what the control shows, and throws if that is wrong. A control starts
@@ -81,7 +82,8 @@ export function control(given, root, name, required, depth = 0) {
   if (options && always && schema.nullable && !options.some(([value]) => value === null))
     options.push([null, "None"]);
   let made;
-  if (options) made = options.length > MAX_RADIOS ? menu(about, options) : ticks(about, options, "radio");
+  if (options?.length > MAX_RADIOS) made = menu(about, options);
+  else if (options) made = ticks(about, always ? options : [...options, [undefined, "Not given"]]);
   else if (depth >= MAX_DEPTH) made = anything(about);
   else if (schema.type === "string") made = text(about);
   else if (schema.type === "integer" || schema.type === "number") made = amount(about);
@@ -110,24 +112,48 @@ function orNothing(items, { required, schema }) {
   return items.length || required || !absent ? items : undefined;
 }
 
-export function ticks(about, options, type) {
+export function ticks(about, options) {
   const name = `ticks-${serial++}`;
-  const preset = type === "radio" ? [about.schema.default] : [about.schema.default ?? []].flat();
-  const required = about.required && type === "radio";
-  const inputs = options.map(([value]) =>
-    h("input", { type, name, required, checked: preset.some((each) => isSame(value, each)) }),
+  const preset = options.findIndex(([value]) => isSame(value, about.schema.default));
+  const start = preset < 0 ? options.findIndex(([value]) => value === undefined) : preset;
+  const inputs = options.map((_, index) =>
+    h("input", { type: "radio", name, required: about.required, checked: index === start }),
   );
-  const read = () => {
-    const chosen = options.filter((_, index) => inputs[index].checked).map(([value]) => value);
-    return type === "radio" ? chosen[0] : orNothing(chosen, about);
-  };
   return {
-    element: group(
-      about,
-      options.map(([, label], index) => h("label.tick", inputs[index], label)),
-    ),
-    read,
+    element: group(about, labelledTicks(options, inputs)),
+    read: () => options[inputs.findIndex((input) => input.checked)]?.[0],
   };
+}
+
+const labelledTicks = (options, inputs) =>
+  options.map(([, label], index) => h("label.tick", inputs[index], label));
+
+/** A list of options, in the order of its default and then in the order in which they are ticked. */
+function checklist(about, options) {
+  let chosen = [about.schema.default ?? []]
+    .flat()
+    .map((value) => options.find(([each]) => isSame(each, value)))
+    .filter(Boolean);
+  const order = h("small");
+  const drawOrder = () =>
+    show(order, chosen.length > 1 && `In this order: ${chosen.map(([, label]) => label).join(", ")}`);
+  const inputs = options.map((option) =>
+    h("input", {
+      type: "checkbox",
+      checked: chosen.includes(option),
+      onchange: ({ target }) => {
+        chosen = target.checked ? [...chosen, option] : chosen.filter((each) => each !== option);
+        drawOrder();
+      },
+    }),
+  );
+  drawOrder();
+  const read = () =>
+    orNothing(
+      chosen.map(([value]) => value),
+      about,
+    );
+  return { element: group(about, labelledTicks(options, inputs), order), read };
 }
 
 function menu(about, options) {
@@ -145,19 +171,31 @@ function text(about) {
   const { schema, depth } = about;
   const type = schema.writeOnly ? "password" : INPUT_TYPES.get(schema.format);
   const preset = typeof schema.default === "string" && !isSecret(schema) ? schema.default : undefined;
-  const input =
-    type || (depth && !preset?.includes("\n"))
-      ? h("input", { type: type ?? "text", autocomplete: "off" })
-      : h("textarea", { rows: 3 });
-  const blank = preset === "" || (preset && !schema.nullable) ? "" : undefined;
+  const input = type
+    ? h("input", { type, autocomplete: "off" })
+    : h("textarea", { rows: depth ? 1 : 3, class: depth > 0 && "growing" });
+  let blank = preset === "" || (preset && !schema.nullable) ? "" : undefined;
   input.required = about.required && blank === undefined;
   input.value = preset ?? "";
+  const untouched = input.value;
   const form = [
     schema.pattern && `It must match ${schema.pattern}`,
     !type && schema.format && `Format: ${schema.format}.`,
     isSecret(schema) && schema.default != null && !about.required && "Left empty, it keeps its default.",
   ];
-  return { element: single(about, input, ...form), read: () => input.value || blank };
+  // An empty field is more often forgotten than meant, so that is offered only once it has been refused.
+  const onchange = ({ target }) => ([input.required, blank] = target.checked ? [false, ""] : [true]);
+  const offer = h("label.tick", h("input", { type: "checkbox", onchange }), "Leave it empty");
+  const element = h("div", single(about, input, ...form));
+  if (!(schema.minLength > 0))
+    input.addEventListener("invalid", () => input.validity.valueMissing && element.append(offer));
+  const read = () => {
+    // A text area rewrites carriage returns.
+    if (preset && input.value === untouched) return preset;
+    // Enter at the end of a field's only line was meant to finish it.
+    return (depth ? input.value.replace(/^(.*)\n$/, "$1") : input.value) || blank;
+  };
+  return { element, read };
 }
 
 function amount(about) {
@@ -183,7 +221,7 @@ const startingAt = (schema, value) => (value === undefined ? schema : { ...schem
 
 function list(about) {
   const options = optionsOf(resolved(about.schema.items, about.root));
-  if (options) return ticks(about, options, "checkbox");
+  if (options) return checklist(about, options);
   const [items, place] = [new Set(), h("div")];
   const adder = h(
     "button",
@@ -250,11 +288,12 @@ function anything(about) {
   };
 }
 
-/** The control for a whole answer, which can be swapped for JSON where a schema is beyond these controls. */
-export function answerControl(schema) {
-  const drawn = control(schema ?? { type: "string" }, schema, "Your answer", true);
-  const raw = anything({ title: "Your answer", required: true, schema: {} });
-  const source = schema && h("details", h("summary", "Schema"), h("pre", h("code.json", exactJson(schema))));
+/** The control for a whole value, which can be swapped for JSON where a schema is beyond these controls. */
+export function swappable(schema, root, name) {
+  const drawn = control(schema, root, name, true);
+  const { default: preset, format, writeOnly } = resolved(schema, root);
+  const raw = anything({ title: name, required: true, schema: { default: preset, format, writeOnly } });
+  const source = root && h("details", h("summary", "Schema"), h("pre", h("code.json", exactJson(root))));
   const place = h("div", drawn.element);
   let current = drawn;
   const onclick = ({ target }) => {
