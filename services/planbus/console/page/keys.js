@@ -2,11 +2,10 @@
 
 import { dialog } from "./dialog.js";
 import { h } from "./dom.js";
+import { places } from "./menu.js";
 import { go, replace } from "./route.js";
 
-const PLACES = { r: "runs", i: "inbox", w: "world", a: "agents" };
 const HELP = [
-  ["g r|g i|g w|g a", "Runs, Inbox, World, Agents"],
   ["j|k", "Next and previous row. Enter opens it"],
   ["/", "Filter"],
   ["n", "New run"],
@@ -24,7 +23,10 @@ export function help() {
   dialog("Keys", () =>
     h(
       "dl.keys",
-      HELP.map(([text, meaning]) => [h("dt", keys(text)), h("dd", meaning)]),
+      [...places().map(({ key, label }) => [`g ${key}`, label]), ...HELP].map(([text, meaning]) => [
+        h("dt", keys(text)),
+        h("dd", meaning),
+      ]),
     ),
   );
 }
@@ -51,13 +53,14 @@ export function onKey(event) {
   const { key, target } = event;
   const open = document.querySelector("dialog[open]");
   const scope = open ?? document;
+  const place = places().find((each) => each.key === key);
   if (event.ctrlKey || event.metaKey || event.altKey || event.defaultPrevented) return;
   if (target.matches("input:not([type=radio], [type=checkbox]), textarea, select")) {
     if (open) return;
     if (key === "Escape") target.blur();
     else if (target.matches(".filter") && (key === "ArrowDown" || key === "Enter")) moveRow(scope, 1);
     else return;
-  } else if (event.timeStamp - leader < 1500 && Object.hasOwn(PLACES, key)) go(PLACES[key]);
+  } else if (event.timeStamp - leader < 1500 && place) go(place.view);
   else if (key === "j" || key === "k") moveRow(scope, key === "j" ? 1 : -1);
   else if (key === "/") scope.querySelector(".filter")?.focus();
   else if (key !== "g" && !press(scope, key)) return;
