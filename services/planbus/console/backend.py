@@ -11,6 +11,7 @@ from planbus.common.text import preview
 from planbus.console.changes import Changes
 from planbus.console.routing import NotFound
 from planbus.console.run_cache import CachedRun, LruCache, Masks, Owners
+from planbus.console.search import RunSearch
 from planbus.gateways.callers import Caller
 from planbus.gateways.reach import reaches_run
 from planbus.history.descendants import read_family
@@ -31,6 +32,7 @@ class Backend:
         self.client = Client(bus, "console")
         self._histories = Histories(bus.log)
         self.masks = Masks(bus)
+        self.search = RunSearch(bus, self.masks)
         self._runs = LruCache(lambda run_id: CachedRun(bus.log, run_id), CachedRun.memory)
         self.owners = Owners(bus)
         self.changes = Changes(bus, self.owners)

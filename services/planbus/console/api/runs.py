@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from planbus.client.filters import run_filter
-from planbus.client.listing import newest
+from planbus.client.listing import Entry as Listed
+from planbus.client.listing import each_of, newest
 from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
 from planbus.common.text import preview
@@ -19,6 +20,7 @@ from planbus.console.api.confined import confine_event
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
+from planbus.console.search import words_in
 from planbus.history.secrets import SecretAwareLog
 from planbus.insight import display
 from planbus.insight.explanation import Explanation, explain
@@ -34,12 +36,20 @@ routes = Routes()
 
 # Bounds the work of one request whose filter matches few runs.
 _MAX_SCANNED = 10_000
+_BATCH = 64
 
 
 class ListedRun(Summary, kw_only=True):
-    """`updated_at` is the time of its last record."""
+    """`updated_at` is the time of its last record. `trigger` is the name of the one that started it.
+
+    `excerpt` has the text around a word of `text` that is in the input, or past the end of `goal`.
+    """
 
     updated_at: float | None
+    forked_from: str | None
+    thread: str | None
+    trigger: str | None
+    excerpt: str | None
 
 
 class RunList(Struct):
@@ -81,8 +91,9 @@ async def list_runs(
     """List runs, newest first.
 
     `principal` is a JSON object of entries that a run's must have. `since` and `until` are times, or ages
-    such as `12h`. `text` is searched for in ids, app names and goals, ignoring case. On the first page, up to
-    `limit` submissions that no router has seen come before the `limit` runs.
+    such as `12h`. Each word of `text` must be in a run's id, app name, goal or input, ignoring case, or be
+    its trace id. On the first page, up to `limit` submissions that no router has seen come before the `limit`
+    runs.
     """
     where = run_filter(
         principal=principal_in(principal),
@@ -93,29 +104,47 @@ async def list_runs(
         tool=tool,
         error=error,
     )
-    query, where, identity = text.casefold(), backend.caller.narrowed(where), backend.caller.identity
+    words, where, identity = words_in(text), backend.caller.narrowed(where), backend.caller.identity
+    any_secrets = await backend.masks.any()
 
-    def has_text(run: Summary) -> bool:
-        return any(query in each.casefold() for each in (run.run_id, run.trace_id, run.app, run.goal or ""))
-
-    def wanted(run: Summary) -> bool:
-        return identity.reaches(run.app, run.principal) and has_text(run)
+    async def row_of(entry: Listed) -> ListedRun | None:
+        if not (run := entry.summary):
+            return None
+        if not (match := await backend.search.match(run, words, any_secrets=any_secrets)):
+            return None
+        if (run.goal or run.principal) and any_secrets:
+            mask = await backend.masks.of(run.run_id)
+            run.goal, run.principal = run.goal and mask.text(run.goal), mask.value(run.principal)
+        details = await backend.search.details(run)
+        return ListedRun(
+            **msgspec.structs.asdict(run),
+            updated_at=entry.updated_at,
+            forked_from=details.forked_from,
+            thread=details.thread,
+            trigger=details.trigger,
+            excerpt=match.excerpt,
+        )
 
     found: list[ListedRun] = []
-    any_secrets, listed, scanned = await backend.masks.any(), 0, 0
-    async with aclosing(newest(backend.bus, limit, cursor, wanted, where)) as entries:
-        async for position, run, updated_at in entries:
-            if position is not None and ((run and listed == limit) or scanned == _MAX_SCANNED):
-                return RunList(found, position + 1)
-            scanned += position is not None
-            if run and (run.goal or run.principal) and any_secrets:
-                mask = await backend.masks.of(run.run_id)
-                # A goal may contain a secret, which a search must not be able to confirm.
-                run.goal, run.principal = run.goal and mask.text(run.goal), mask.value(run.principal)
-            if run and has_text(run):
-                found.append(ListedRun(**msgspec.structs.asdict(run), updated_at=updated_at))
-                listed += position is not None
+    listed, scanned = 0, 0
+    runs = newest(backend.bus, limit, cursor, lambda run: identity.reaches(run.app, run.principal), where)
+    async with aclosing(runs) as entries:
+        while batch := await _take(entries, min(limit + 1, _BATCH)):
+            for (position, *_), row in zip(batch, await each_of(batch, row_of), strict=True):
+                if position is not None and ((row and listed == limit) or scanned == _MAX_SCANNED):
+                    return RunList(found, position + 1)
+                scanned += position is not None
+                if row:
+                    found.append(row)
+                    listed += position is not None
     return RunList(found, None)
+
+
+async def _take(entries: AsyncIterator[Listed], most: int) -> list[Listed]:
+    batch: list[Listed] = []
+    while len(batch) < most and (entry := await anext(entries, None)):
+        batch.append(entry)
+    return batch
 
 
 @routes.get(f"{STABLE}/runs/{{run}}", READER)
