@@ -112,6 +112,25 @@ async def test_each_side_of_a_dispute_has_its_own_step(client):
     assert all(part in tree for part in ("settled: majority", "lost: a says 1", 'evidence "a.log"'))
 
 
+@pytest.mark.slow
+async def test_a_disputed_value_is_credited_to_the_step_that_gave_it(client):
+    await finish(
+        client,
+        {"id": "count", "tool": "note", "args": {"key": "start", "value": 12}},
+        {"id": "guess", "tool": "witness", "args": {"who": "b", "value": 7}, "after": ["count"]},
+    )
+    assert (await trail_of(client, "start")).step.step == "count"
+    tree = await command("start")
+    assert "the value is from step count" in tree and "written by" not in tree
+
+
+async def test_a_value_that_no_belief_has_any_more_is_credited_to_no_step(client):
+    for index, (who, value) in enumerate([("a", 1), ("b", 2), ("a", 3)]):
+        await finish(client, {"id": f"s{index}", "tool": "witness", "args": {"who": who, "value": value}})
+    trail = await trail_of(client, "start")
+    assert (trail.fact.value, trail.step) == (1, None)
+
+
 async def test_a_redefined_step_is_shown_as_it_was_when_it_wrote(client):
     await (await client.submit("go")).result(30)
     steps = [(await trail_of(client, "k", version)).step for version in (1, 2)]

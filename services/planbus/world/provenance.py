@@ -59,6 +59,8 @@ class Side(Struct):
 
 
 class FactTrail(Struct, kw_only=True):
+    """`step` is the one that gave the value. A step that proposed another value is only among the `sides`."""
+
     key: str
     version: int
     scope: str | None
@@ -126,6 +128,17 @@ async def why(
     return await _Walk(store, log).fact(fact, depth) if fact else None
 
 
+def source_of(fact: Fact) -> Fact | Belief | None:
+    """A proposal writes a version even if the key keeps its value, so its author may have said another.
+
+    None if no belief has the value any more.
+    """
+    last = fact.beliefs[-1] if fact.beliefs else None
+    if last is None or (last.at, last.run_id, last.step) != (fact.at, fact.run_id, fact.step):
+        return fact
+    return next((belief for belief in reversed(fact.beliefs) if same(belief.value, fact.value)), None)
+
+
 class _Walk:
     def __init__(self, store: FactStore, log: RunLog) -> None:
         self._store = store
@@ -151,7 +164,8 @@ class _Walk:
             Side(belief, same(belief.value, fact.value), await self._writer(belief, depth - 1))
             for belief in fact.beliefs
         ]
-        trail.step = await self._writer(fact, depth - 1)
+        if source := source_of(fact):
+            trail.step = await self._writer(source, depth - 1)
         return trail
 
     async def _writer(self, written: Fact | Belief, depth: int) -> StepTrail | None:

@@ -77,7 +77,8 @@ def _fact(trail: FactTrail, role: str) -> _Node:
         )
         for side in trail.sides
     ]
-    children += [_step(trail.step, "written by ", None)] if trail.step else []
+    role = "written by " if provenance.source_of(fact) is fact else "the value is from "
+    children += [_step(trail.step, role, None)] if trail.step else []
     state = "is deleted" if fact.deleted else f"= {preview(fact.value, 200)}"
     return _Node(f"{title} {state}", details, children)
 
