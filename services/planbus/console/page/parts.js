@@ -2,7 +2,7 @@
 
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";
-import { amend, changed, link } from "./route.js";
+import { amend, changed, isAmended, link } from "./route.js";
 import { number, relative, spaced } from "./format.js";
 
 const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 0 0 0-12.5";
@@ -44,6 +44,12 @@ export const factLink = (key, run) => h("a.id", { href: link("world", { key, run
 export const section = (title, ...body) => h("section.part", { key: title }, h("h3", title), body);
 
 export const empty = (title, ...hint) => h("div.empty", h("strong", title), h("p", hint));
+
+/** For a list: a filter that the server refuses must stay on screen, to be corrected. */
+export function unlessRefused(error) {
+  if (!["bad_input", "forbidden"].includes(error.code)) throw error;
+  return { refused: error.message };
+}
 
 export const problem = (heading, message) => h("div.problem", h("strong", heading), h("p", message));
 
@@ -96,17 +102,34 @@ export const copier = (what, text) =>
     icon("copy"),
   );
 
-let typing;
-
 /** A field bound to one parameter of the address. A change drops the parameters named in `stale`. */
 export function filter(route, name, label, stale = {}) {
   const oninput = ({ target }) => {
-    clearTimeout(typing);
-    typing = setTimeout(() => target.isConnected && amend({ ...stale, [name]: target.value }), 200);
+    const { value } = target;
+    clearTimeout(target.typing);
+    target.typing = setTimeout(() => target.isConnected && amend({ ...stale, [name]: value }), 200);
   };
-  const value = route[name] ?? "";
-  return h("input.filter", { type: "search", value, placeholder: label, "aria-label": label, oninput });
+  return h("input.filter", {
+    key: name,
+    type: "search",
+    name,
+    value: route[name] ?? "",
+    placeholder: label,
+    "aria-label": label,
+    // Or a reload would bring back text that the address does not have.
+    autocomplete: "off",
+    oninput,
+  });
 }
+
+// What was typed belongs to the address that was left. Drawing corrects a field only if it has no focus.
+addEventListener("hashchange", () => {
+  if (isAmended()) return;
+  for (const field of document.querySelectorAll("input.filter")) {
+    clearTimeout(field.typing);
+    field.blur();
+  }
+});
 
 /** Links, of which one is current. Each option is a value, with a label if that differs. */
 export const choices = (label, name, current, options, stale = {}) =>

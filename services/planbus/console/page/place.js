@@ -42,8 +42,6 @@ export function settlePlace(isNewSubject) {
 }
 
 function restore({ scrolls, opened, rowInSight }) {
-  // Drawing leaves the focused field alone, so it still has what was typed for another address.
-  for (const field of main.querySelectorAll("input.filter")) field.value = field.defaultValue;
   panes().forEach((pane, index) => (pane.scrollTop = scrolls[index] ?? 0));
   // Rows may have been added above it since.
   if (rowInSight) rowTo(opened)?.scrollIntoView({ block: "nearest" });

@@ -32,7 +32,12 @@ export const isStale = () => location.hash !== drawn.address;
 /** For typing and arrow keys, which should not fill the history. A view that was left cannot use it. */
 export const replace = (href) => subjectOf(here()) === drawn.subject && location.replace(href);
 
-export const amend = (fields) => replace(changed(fields));
+let amended;
+
+export const amend = (fields) => replace((amended = changed(fields)));
+
+/** Whether the address is the one that `amend` made last, and not an entry that the history returned to. */
+export const isAmended = () => location.hash === amended && !history.state?.drawn;
 
 export const go = (view, query) => location.assign(link(view, query));
 

@@ -35,8 +35,19 @@ export function named(values) {
   return rows.length ? h("dl.named", rows) : h("p.soft", "None.");
 }
 
+/** Text that is blank, or would read as another value, such as "42" or "null", keeps its quotes. */
+function isProse(value) {
+  if (typeof value !== "string" || value.trim() === "") return false;
+  try {
+    JSON.parse(value);
+    return false;
+  } catch {
+    return true;
+  }
+}
+
 export function block(value) {
-  const isText = typeof value === "string" && value.trim() !== "";
+  const isText = isProse(value);
   const text = () => (isText ? value : JSON.stringify(value, null, 2));
   return h(
     "div.block",

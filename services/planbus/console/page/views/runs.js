@@ -1,45 +1,43 @@
 // The list of runs.
 
-import { get } from "../api.js";
+import { get, may, me } from "../api.js";
 import { h } from "../dom.js";
-import { choices, empty, filter, row, status, table, tag, time } from "../parts.js";
+import { empty, row, status, table, tag, time, unlessRefused } from "../parts.js";
+import { openedRow } from "../place.js";
 import { changed, link } from "../route.js";
 import { duration, ended, now } from "../format.js";
+import { bulkButtons } from "./bulk.js";
+import { filtersOf, narrowedTo, statusAndText, timeAndOwner } from "./filters.js";
 
-const STATUSES = ["planning", "running", "waiting", "succeeded", "failed", "cancelled"];
+const HEADS = ["Status", "Goal", "App", "Tenant", "Run", ">Started", ">Took"];
 
 export const title = () => "Runs";
 export const concerns = ({ runs, more }) => more || runs.length > 0;
-export const pause = ({ runs }) => runs.some((run) => !ended(run.status)) && 3000;
+export const pause = ({ runs }) => runs?.some((run) => !ended(run.status)) && 3000;
 
 // The address holds the cursor of each page on the way here, so that there is a way back.
-const trail = (route) => route.pages?.split(".") ?? [];
+const trail = (route) => (route.pages ? route.pages.split(".") : []);
 
-export const load = (route) =>
-  get("v1/runs", { status: route.status, app: route.app, text: route.text, cursor: trail(route).at(-1) });
+export function load(route) {
+  const { principal, ...filters } = filtersOf(route);
+  const query = { ...filters, principal: JSON.stringify(principal), cursor: trail(route).at(-1) };
+  return get("v1/runs", query).catch(unlessRefused);
+}
 
-export function draw({ runs, next }, route) {
-  const first = { pages: "" };
-  const options = [["", "All"], ...STATUSES.map((name) => [name, name[0].toUpperCase() + name.slice(1)])];
+export function draw(list, route) {
+  const { runs = [], next = null } = list;
   const turn = (text, pages) => h("a.button", { key: text, href: changed({ pages: pages.join(".") }) }, text);
+  const hasTenants = !me.tenant && runs.some((run) => tenantOf(run));
+  const heads = HEADS.filter((head) => hasTenants || head !== "Tenant");
+  const opened = openedRow();
+  const lines = runs.map((run) => line(run, hasTenants, opened));
   return [
-    h(
-      "div.toolbar",
-      h("h1", "Runs"),
-      choices("Status", "status", route.status, options, first),
-      route.app &&
-        h(
-          "a.button",
-          { href: changed({ app: "", ...first }), title: "Show every app" },
-          `App ${route.app} ✕`,
-        ),
-      filter(route, "text", "Filter by goal, id or app", first),
-    ),
+    h("div.toolbar", { key: "what" }, h("h1", "Runs"), statusAndText(route)),
+    h("div.toolbar.narrowing", { key: "when" }, timeAndOwner(route)),
+    bulkButtons(route, runs),
     h(
       "div.card",
-      runs.length
-        ? table("runs", ["Status", "Goal", "App", "Run", ">Started", ">Took"], runs.map(line))
-        : nothing(route, next),
+      runs.length ? table(hasTenants ? "runs tenanted" : "runs", heads, lines) : nothing(list, route),
     ),
     h(
       "div.pager",
@@ -49,37 +47,58 @@ export function draw({ runs, next }, route) {
   ];
 }
 
-function nothing(route, next) {
+function nothing({ refused, next }, route) {
+  const all = h("a", { href: link("runs") }, "Show all runs");
+  if (refused) return empty("These runs cannot be listed", refused, " ", all);
   if (next !== null)
     return empty("Nothing matches among these runs", "Older ones have yet to be looked through.");
-  if (route.status || route.text || route.app || route.pages) {
-    return empty("No run matches", h("a", { href: link("runs") }, "Show all runs"));
-  }
+  const isFiltered = Object.keys(filtersOf(route)).length > 0;
+  if (route.pages) return empty(isFiltered ? "No older run matches" : "There are no older runs", all);
+  if (isFiltered) return empty("No run matches", all);
   return empty(
-    "There are no runs yet",
-    "Press ",
-    h("kbd", "n"),
-    " to start one, or use ",
-    h("code", "planbus run"),
-    ".",
+    me.tenant || me.apps ? "There are no runs that you may see" : "There are no runs yet",
+    may("client") && ["Press ", h("kbd", "n"), " to start one, or use ", h("code", "planbus run"), "."],
   );
 }
 
-function line(run) {
+/** As the filter takes it. */
+function tenantOf({ principal: { tenant } }) {
+  return tenant == null || typeof tenant === "string" ? tenant : JSON.stringify(tenant);
+}
+
+/** What started the run, if that was not a plain submission. */
+function origin(run) {
+  const named = (kind, name) => h("span.origin", tag(kind), " ", h("span.id", name));
+  if (run.retry_of) return named("retry of", run.retry_of);
+  if (run.forked_from) return named("fork of", run.forked_from);
+  if (run.parent) return named("child of", run.parent);
+  if (run.thread) return named("thread", run.thread);
+  return run.trigger && named("trigger", run.trigger);
+}
+
+function line(run, hasTenants, opened) {
   const until = ended(run.status) ? run.updated_at : now();
+  const [href, tenant] = [link("run", { id: run.run_id }), tenantOf(run)];
   const goal = h(
     "a",
-    { href: link("run", { id: run.run_id }), "data-row": true, class: !run.goal && "soft" },
+    { href, "data-row": true, "aria-current": href === opened && "true", class: !run.goal && "soft" },
     run.goal?.slice(0, 300) || "A plan with no goal",
   );
+  const only = (name, value) =>
+    h(
+      `td.${name}`,
+      { title: value },
+      value && h("a.soft", { href: narrowedTo({ [name]: value }), tabindex: -1 }, value),
+    );
   return row(
     run.run_id,
-    false,
-    h("td", status(run.status)),
-    h("td", run.parent && [tag("child"), " "], goal),
-    h("td", h("a.soft", { href: changed({ app: run.app, pages: "" }), tabindex: -1 }, run.app)),
-    h("td.id.soft", { title: run.run_id }, run.run_id),
-    h("td.number.soft", run.started_at ? time(run.started_at) : "not yet"),
-    h("td.number", run.started_at && duration(until - run.started_at)),
+    href === opened,
+    h("td.state", status(run.status)),
+    h("td.goal", goal, origin(run), run.excerpt && h("small", "Found in: ", run.excerpt)),
+    only("app", run.app),
+    hasTenants && only("tenant", tenant),
+    h("td.run.id.soft", { title: run.run_id }, run.run_id),
+    h("td.started.number.soft", run.started_at ? time(run.started_at) : "not yet"),
+    h("td.took.number", run.started_at && duration(until - run.started_at)),
   );
 }

@@ -3,7 +3,7 @@
 import { get, me, post, runPath, stored } from "../api.js";
 import { dialog, form, labelled, notify } from "../dialog.js";
 import { h } from "../dom.js";
-import { typed } from "../json.js";
+import { isObject, typed } from "../json.js";
 import { runLink } from "../parts.js";
 import { go, refresh } from "../route.js";
 
@@ -56,21 +56,41 @@ export function starter(path, started) {
 // Drafts survive an accidental Esc, until their run has started. Keyed by the run that was copied, or "".
 const drafts = new Map();
 
+/** A tenant that is not text stays in the principal, so that a copy has the very same one. */
+function partsOf(whole = {}) {
+  const { tenant, ...principal } = whole;
+  return typeof tenant === "string" && tenant === tenant.trim() && tenant
+    ? { tenant, principal }
+    : { principal: whole };
+}
+
+function principalOf(tenant, text) {
+  const principal = typed(text, "The principal");
+  if (!tenant) return principal;
+  if (principal !== undefined && !isObject(principal))
+    throw new Error("The principal must be a JSON object.");
+  if ((principal?.tenant ?? tenant) !== tenant)
+    throw new Error("The principal names another tenant than the field Tenant. Leave one of them out.");
+  return { ...principal, tenant };
+}
+
 function newDraft(source, given = {}) {
   const fields = {
     goal: h("textarea", { rows: 2, autofocus: true }),
     plan: codeField(6, EXAMPLE),
     input: codeField(2, '{"name": "value"}'),
-    principal: codeField(1, '{"tenant": "acme"}'),
+    tenant: h("input", { type: "text", spellcheck: "false" }),
+    principal: codeField(1, '{"user": "ada"}'),
     limits: codeField(1, '{"usd": 2, "seconds": 3600}'),
     tools: codeField(1, '["search", "fs.*"]'),
     id: h("input", { type: "text" }),
   };
-  for (const name of ["goal", "plan", "input", "principal", "limits", "tools"]) {
-    const value = given[name] ?? "";
-    fields[name].value = typeof value === "string" ? value : JSON.stringify(value).replace(/^{}$/, "");
+  const values = { ...given, ...partsOf(me.name ? {} : given.principal) };
+  if (me.goals_only) values.plan = "";
+  for (const [name, field] of Object.entries(fields)) {
+    const value = values[name] ?? "";
+    field.value = typeof value === "string" ? value : JSON.stringify(value).replace(/^{}$/, "");
   }
-  if (me.name) fields.principal.value = "";
   const start = starter("v1/runs", () => drafts.get(source) === draft && drafts.delete(source));
   const draft = { fields, start, app: given.app, masked: given.masked };
   drafts.set(source, draft);
@@ -92,7 +112,7 @@ export function startRun(deployment, source = "", given = {}) {
   const { apps = [], planners = [] } = deployment ?? {};
   const unsent = drafts.get(source);
   const draft = unsent ?? newDraft(source, given);
-  const { goal, plan, input, principal, limits, tools, id } = draft.fields;
+  const { goal, plan, input, tenant, principal, limits, tools, id } = draft.fields;
   const names = [...new Set([...(apps.length ? apps : ["default"]), draft.app])].filter(Boolean);
   const preferred = draft.app ?? (names.includes(stored.get("app")) ? stored.get("app") : planners[0]);
   const app = h(
@@ -114,14 +134,14 @@ export function startRun(deployment, source = "", given = {}) {
     onchange: async () => ((plan.value = await file.files[0].text()), (file.value = "")),
   });
   const send = async () => {
-    if (draft.masked && [goal, plan, input, principal].some((field) => field.value.includes("***")))
+    if (draft.masked && [goal, plan, input, tenant, principal].some((field) => field.value.includes("***")))
       throw new Error("The form has *** where that run has a secret. Put the value in its place.");
     const body = {
       app: (draft.app = app.value),
       goal: goal.value.trim() || null,
       plan: plan.value.trim() ? plan.value : null,
       input: typed(input.value, "The input"),
-      principal: typed(principal.value, "The principal"),
+      principal: principalOf(tenant.value.trim(), principal.value),
       limits: typed(limits.value, "Limits"),
       tools: typed(tools.value, "Tools"),
       run_id: id.value.trim() || null,
@@ -134,37 +154,54 @@ export function startRun(deployment, source = "", given = {}) {
     element.close();
     startRun(deployment, source, given);
   };
-  const element = dialog("New run", () =>
-    form(
-      "Starting a run",
-      send,
-      [
-        source &&
-          h("p", "Copied from run ", runLink(source), ". It reuses no result, so side effects happen again."),
-        unsent &&
-          Object.values(draft.fields).some((field) => field.value) &&
+  const element = dialog(
+    "New run",
+    () =>
+      form(
+        "Starting a run",
+        send,
+        [
+          source &&
+            h(
+              "p",
+              "Copied from run ",
+              runLink(source),
+              ". It reuses no result, so side effects happen again.",
+            ),
+          unsent &&
+            Object.values(draft.fields).some((field) => field.value) &&
+            h(
+              "p.soft",
+              "This is the draft that you left. ",
+              h("button.link", { type: "button", onclick: discard }, "Discard it"),
+            ),
+          labelled("Goal", goal, "For the app's planner."),
+          labelled("App", app),
+          // Any other token starts runs only for its own principal.
+          !me.name &&
+            labelled(
+              ["Tenant", h("span.soft", " (optional)")],
+              tenant,
+              "Its users see the run, and its budget pays.",
+            ),
+          !me.goals_only && [
+            labelled(["Plan", h("span.soft", " (optional)")], plan, PLAN_HINT),
+            h("button.link", { type: "button", onclick: () => file.click() }, "Read the plan from a file"),
+            file,
+          ],
+          labelled(["Input", h("span.soft", " (optional)")], input),
           h(
-            "p.soft",
-            "This is the draft that you left. ",
-            h("button.link", { type: "button", onclick: discard }, "Discard it"),
+            "details",
+            { open: [principal, limits, tools, id].some((field) => field.value) },
+            h("summary", me.name ? "Limits, tools and id" : "Principal, limits, tools and id"),
+            !me.name && labelled("Principal", principal),
+            labelled("Limits", limits, "They can only narrow what policy allows."),
+            labelled("Tools", tools, "The only ones that the run may use."),
+            labelled("Run id", id),
           ),
-        labelled("Goal", goal, "For the app's planner."),
-        labelled("App", app),
-        labelled(["Plan", h("span.soft", " (optional)")], plan, PLAN_HINT),
-        h("button.link", { type: "button", onclick: () => file.click() }, "Read the plan from a file"),
-        file,
-        labelled(["Input", h("span.soft", " (optional)")], input),
-        h(
-          "details",
-          { open: [principal, limits, tools, id].some((field) => field.value) },
-          h("summary", "Principal, limits, tools and id"),
-          !me.name && labelled("Principal", principal),
-          labelled("Limits", limits, "They can only narrow what policy allows."),
-          labelled("Tools", tools, "The only ones that the run may use."),
-          labelled("Run id", id),
-        ),
-      ],
-      h("button.primary", "Start"),
-    ),
+        ],
+        h("button.primary", "Start"),
+      ),
+    { keepsEdits: true },
   );
 }

@@ -1,11 +1,11 @@
 // The facts of the world, beside the chosen one's beliefs, provenance and history.
 
-import { get, unlessMissing } from "../api.js";
+import { get, me, unlessMissing } from "../api.js";
 import { h } from "../dom.js";
 import { brief } from "../json.js";
-import { choices, empty, filter, pager, row, runLink, table, time } from "../parts.js";
+import { choices, empty, filter, pager, row, runLink, table, time, unlessRefused } from "../parts.js";
 import { changed } from "../route.js";
-import { disputeTag, factPanel } from "./fact.js";
+import { authorOf, factPanel, factTags } from "./fact.js";
 
 const [ROWS, FRESH_MS] = [50, 5000];
 
@@ -23,7 +23,10 @@ async function facts(query) {
   const [name, at] = [JSON.stringify(query), performance.now()];
   if (listed?.name !== name || listed.stale || at - listed.at > FRESH_MS)
     listed = { name, at, list: get("v1/world/facts", query) };
-  return listed.list;
+  return listed.list.catch((error) => {
+    listed = null;
+    return unlessRefused(error);
+  });
 }
 
 export async function load({ prefix, disputed, run, offset, key, version, older }) {
@@ -54,9 +57,9 @@ export function draw({ list, trail, history }, route) {
           fact.key,
         ),
       ),
-      h("td", disputeTag(fact), " ", h("span.id.soft", brief(fact.value))),
+      h("td", factTags(fact), " ", h("span.id.soft", brief(fact.value))),
       h("td.number", fact.version),
-      h("td.soft", fact.author),
+      h("td.soft", authorOf(fact)),
       h("td.number.soft", time(fact.at)),
     );
   return [
@@ -80,10 +83,10 @@ export function draw({ list, trail, history }, route) {
       "div.split.wide",
       h(
         "div.card.scrolls",
-        list.facts.length
+        list.facts?.length
           ? table("facts", ["Key", "Value", ">Version", "By", ">Written"], list.facts.map(line))
-          : nothing(route),
-        pager("offset", Number(route.offset) || 0, ROWS, list.total),
+          : nothing(list, route),
+        !list.refused && pager("offset", Number(route.offset) || 0, ROWS, list.total),
       ),
       trail &&
         h("aside.card.panel", { key: route.key, "aria-label": "The fact" }, factPanel(trail, history, route)),
@@ -91,13 +94,42 @@ export function draw({ list, trail, history }, route) {
   ];
 }
 
-function nothing({ prefix, disputed }) {
+let chosen;
+
+/** A narrow screen has room for the list or for a fact, so each is brought into view when it returns. */
+export function drawn({ key }) {
+  const list = document.querySelector(".of-world .scrolls");
+  if (key && key !== chosen && !list.checkVisibility()) document.querySelector("main").scrollTo(0, 0);
+  if (!key && chosen) {
+    const rows = [...list.querySelectorAll("[data-row]")];
+    rows.find((each) => each.hash === changed({ key: chosen }))?.scrollIntoView({ block: "nearest" });
+  }
+  chosen = key;
+}
+
+/** It speaks only of what was looked through. */
+function nothing({ refused, total }, { prefix, disputed, run }) {
+  if (refused) return empty("These facts cannot be listed", refused);
+  if (total > 0)
+    return empty(
+      "The list ends before this page",
+      h("a", { href: changed({ offset: "" }) }, "Go to its start"),
+    );
+  const whose = run ? " of this run" : me.world ? " that you may read" : "";
+  if (prefix)
+    return empty(
+      `No ${disputed ? "disputed " : ""}key${whose} starts with ${brief(prefix)}`,
+      h("a", { href: changed({ prefix: "" }) }, disputed ? "Show all disputes" : "Show all facts"),
+    );
   if (disputed)
     return empty(
-      "No dispute is open",
+      `No key${whose} is disputed`,
       "A key is disputed while its authors' beliefs differ and no rule has settled it.",
     );
-  return prefix
-    ? empty("No key starts so")
-    : empty("There are no facts yet", "Tools write them with ", h("code", "ctx.world"), ".");
+  return empty(
+    `There are no facts${whose}`,
+    "Tools write them with ",
+    h("code", run ? "ctx.run_world" : "ctx.world"),
+    ".",
+  );
 }
