@@ -88,7 +88,7 @@ CHANGES = {
     "The planned arguments no longer fit": (release(pay_renamed), ASK, "tool_changed"),
     "A stricter `effect`": (release(pay, "irreversible"), ASK, "tool_changed"),
     "A rule now denies": (release(pay), {"rules": [{"tool": "pay", "review": "deny"}]}, "denied"),
-    "A shorter list of `allowed_tools`": (release(pay), ASK | {"allowed_tools": ["other"]}, None),
+    "`allowed_tools` no longer lists": (release(pay), ASK | {"allowed_tools": ["other"]}, "denied"),
 }
 
 
@@ -103,7 +103,7 @@ async def test_a_run_that_waits_for_approval_meets_a_change_as_the_page_says(cli
         await run.approve()
         outcome = await run.result(timeout=30)
 
-    assert (outcome.error and outcome.error.code) == code
+    assert outcome.error.code == code
     table = rows(RELEASES, "## What a parked run does after a change")
-    (says,) = (row[1] for row in table if row[0].startswith(change))
-    assert (f"fails with `{code}`" if code else "Still makes the call") in says
+    (says,) = (row[1] for row in table if change in row[0])
+    assert f"fails with `{code}`" in says

@@ -1,5 +1,6 @@
 import pytest
 
+from planbus.policy.policy import Policy
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
@@ -173,6 +174,14 @@ def test_a_submitted_plan_that_is_invalid_is_not_handed_to_the_planner():
 def test_a_run_uses_only_the_tools_that_both_policy_and_submission_allow(policy, tools):
     s = Story(step("a", fallbacks=[{"tool": "write"}]), policy=policy, tools=tools)
     assert [problem.kind for problem in s.last(e.PlanRejected).problems] == ["not_allowed"]
+
+
+def test_a_tool_that_the_policy_withdraws_is_denied_in_an_accepted_plan():
+    s = Story(step("a"), step("b", "write", after=["a"]))
+    s.bench.policy = Policy.parse({"allowed_tools": ["read"]})
+    s.returns("a")
+    assert (s.ending, len(s.sent)) == (("failed", Code.DENIED), 1)
+    assert "allowed_tools" in s.report.error.message
 
 
 @pytest.mark.parametrize("appears", [True, False])

@@ -68,6 +68,7 @@ def test_a_planner_that_is_gone_fails_the_run():
     s.environment.absent.add("default:@planner")
     s.wait(30)
     assert (s.ending, s.report.error.layer) == (("failed", Code.UNAVAILABLE), "planner")
+    assert "planbus tools --forget default:@planner" in s.report.error.message
 
 
 def test_a_planner_that_never_replies_is_asked_again_and_then_given_up_on():

@@ -21,7 +21,7 @@ from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.names import USER, principal_value
 from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
-from planbus_schemas.tools import ToolSpec, is_stricter
+from planbus_schemas.tools import ToolSpec, among, is_stricter
 
 _MAX_ITEMS_LISTED = 1000
 # Each listed call is hashed, and all in one turn.
@@ -47,6 +47,10 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
     # Starting a child run changes nothing by itself. Each of the child's own calls is reviewed there.
     is_child = task.kind == "child"
     verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", call)
+    allowed, list_rule = turn.setting("allowed_tools")
+    # The list may have changed since the plan was accepted.
+    if task.kind == "tool" and not among(turn.run.app, spec.pool, allowed):
+        verdict, rule = "deny", list_rule
     if verdict == "deny":
         failure = Failure(Code.DENIED, f"the policy denies this call ({rule})")
         step_outcomes.tolerate(turn, task, failure, rule)

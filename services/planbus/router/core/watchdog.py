@@ -104,8 +104,10 @@ def _check_consult(turn: Turn) -> None:
     if turn.now >= give_up:
         message = (
             f'Nobody serves the {"checks" if run.planning.proposal else "planner"} of app "{run.app}". Start '
-            f"`planbus planner --app FILE`, or if it is gone for good: planbus tools --forget {pool}"
+            "`planbus planner --app FILE`"
         )
+        if pool in turn.env.pools:
+            message += f", or if it is gone for good: planbus tools --forget {pool}"
         stop(turn, Code.UNAVAILABLE, message, turn.setting("unavailable_after")[1], layer=Layer.PLANNER)
     elif turn.now >= deadline:
         planning.fail_consult(turn, f"no reply came in {turn.now - run.planning.consulted_at:.0f} s")
