@@ -1,8 +1,12 @@
 """Checks the host, origin and token of each request, and adds security headers to each response."""
 
 import asyncio
+import base64
+import hashlib
 import logging
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 from starlette.datastructures import Headers
@@ -19,10 +23,18 @@ from planbus_schemas.errors import NotGranted, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.console")
 
+
+def _script_sources() -> str:
+    """The page's own files, and by its hash the script that must run where their paths do not resolve."""
+    page = (Path(__file__).with_name("page") / "index.html").read_bytes()
+    digests = (hashlib.sha256(script).digest() for script in re.findall(rb"<script>(.*?)</script>", page))
+    return " ".join(["'self'", *(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)])
+
+
 # With trusted types required and none allowed, a browser refuses to parse any text as markup or code.
 CONTENT_SECURITY_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    f"default-src 'none'; script-src {_script_sources()}; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _SECURITY_HEADERS = [

@@ -3,6 +3,8 @@
 import { events } from "./api.js";
 
 const HIDDEN_MS = 20_000;
+// A request that has waited out an outage says nothing of how busy the server is.
+const MAX_REST_MS = 5000;
 
 /** Runs `work` again when it is woken, or after the milliseconds that it returns. */
 export class Refresher {
@@ -27,7 +29,8 @@ export class Refresher {
     const pause = await this.#work(current);
     if (!current()) return;
     this.#busy = false;
-    this.#notBefore = performance.now() + Math.max(250, 3 * (performance.now() - began));
+    this.#notBefore =
+      performance.now() + Math.min(Math.max(250, 3 * (performance.now() - began)), MAX_REST_MS);
     if (pause !== null) this.#after(this.#woken ? 0 : document.hidden ? HIDDEN_MS : pause);
   }
 

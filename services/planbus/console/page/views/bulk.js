@@ -1,7 +1,7 @@
 // Cancelling, retrying and deleting the runs that match the list's filters. A dry run names them first, and
 // the request that follows is confined to those.
 
-import { may, post, signer } from "../api.js";
+import { isPassing, may, post, signer } from "../api.js";
 import { dialog, form, labelled, notify } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { fields, problem, runLink } from "../parts.js";
@@ -74,7 +74,7 @@ async function propose(name, route, listed) {
 }
 
 function mayHaveActed(error) {
-  if (["offline", "unavailable", "overloaded", "internal"].includes(error.code))
+  if (isPassing(error) || ["overloaded", "internal"].includes(error.code))
     error.message += " Some of the runs may have been acted on. Sending this again is safe.";
   throw error;
 }

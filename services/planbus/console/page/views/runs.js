@@ -72,7 +72,8 @@ function origin(run) {
   if (run.retry_of) return named("retry of", run.retry_of);
   if (run.forked_from) return named("fork of", run.forked_from);
   if (run.parent) return named("child of", run.parent);
-  if (run.thread) return named("thread", run.thread);
+  if (run.thread)
+    return named("thread", h("a", { href: link("thread", { id: run.thread }), tabindex: -1 }, run.thread));
   return run.trigger && named("trigger", run.trigger);
 }
 
