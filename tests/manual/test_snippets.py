@@ -17,6 +17,7 @@ import pytest
 from cli.harness import planbus
 from deployer.topology import _Services
 from manual.pages import FENCE, PAGES, every_snippet, snippets, text_of
+from planbus import SyncClient
 from planbus.admin.accounts import Description
 from planbus.app.definition import AppDefinition
 from planbus.common.config import parse_strict
@@ -38,7 +39,6 @@ PRINTS = {
     "docs/agents.md": "{'usd': 7.0}\n",
     "docs/approvals.md": snippets("docs/approvals.md", "text")[0],
     "docs/client.md": "Hello, world\n",
-    "docs/chat.md": "Order 17 is on its way. 2\n",
     "docs/world.md": "5 3 confidence: stocktake is the most confident, at 0.9\n",
 }
 ANSWERS = {"README.md": ("notes.txt", "2 lines"), "docs/planners.md": ("tea", "tea costs 3.5")}
@@ -59,6 +59,8 @@ def test_the_python_of_a_page_runs(page, nats, monkeypatch, capsys):
     Path("notes.txt").write_text("one\ntwo\n")
 
     exec(compile("\n".join(snippets(page, "python")), page, "exec"), vars(module))
+    if isinstance(client := getattr(module, "client", None), SyncClient):
+        client.close()
     assert capsys.readouterr().out == PRINTS.get(page, "")
     if page in ANSWERS:
         goal, answer = ANSWERS[page]

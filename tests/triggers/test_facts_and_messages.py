@@ -143,12 +143,18 @@ def test_a_chain_of_runs_that_trigger_each_other_stops_and_says_where(app, throu
     assert len(clock.advance(0).runs) == 2 * MAX_CHAIN
 
 
-def test_the_example_of_the_manual_fires():
+def test_the_example_of_the_manual_fires(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets("docs/triggers.md", "python")), page := {"__name__": "page"})
     clock = simulate_triggers(page["app"]).publish("docs.new", "a.txt")
     clock.world.put("stock/tea", 4)
-    intake, restock, digest = (run.answer for run in clock.advance(86_400).runs)
-    assert "a.txt" in intake and restock == "ordered more for stock/tea" and "T08:00:00+01:00" in digest
+    assert sorted(run.answer for run in clock.advance(86_400).runs) == [
+        "Open tickets of acme: Late parcel, Wrong size",
+        "Open tickets of globex: Broken lamp",
+        "filed a.txt",
+        "ordered more for stock/tea",
+    ]
+    assert (tmp_path / "digests.txt").read_text().count("T08:00:00+01:00") == 2
 
 
 def test_a_simulation_takes_a_file_and_leaves_the_app_as_it_was(app, tmp_path):
