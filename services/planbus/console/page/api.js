@@ -52,6 +52,8 @@ export const queryOf = (fields) =>
 /** Whether an error is from an outage, so that the same request may succeed later. */
 export const isPassing = (error) => ["offline", "unavailable"].includes(error.code);
 
+const errorOf = ({ code, message }) => Object.assign(new Error(message), { code });
+
 async function call(path, options, bearer = token) {
   let response;
   try {
@@ -61,15 +63,11 @@ async function call(path, options, bearer = token) {
     };
     response = await fetch(`api/${path}`, { ...options, headers });
   } catch {
-    throw Object.assign(new Error("The console's server does not answer."), { code: "offline" });
+    throw errorOf({ code: "offline", message: "The console's server does not answer." });
   }
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const { code, message } = body?.error ?? {
-    code: "offline",
-    message: `A proxy answered ${response.status}.`,
-  };
-  throw Object.assign(new Error(message), { code });
+  throw errorOf(body?.error ?? { code: "offline", message: `A proxy answered ${response.status}.` });
 }
 
 const bodyOf = async (response) => parse((await response.text()) || "null");
@@ -85,6 +83,12 @@ export const post = (path, body) =>
 
 export const remove = (path, query = {}) => call(path + queryOf(query), { method: "DELETE" });
 
+/** For a request that names what it creates, so that it can be sent again. */
+export const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
+    "",
+  );
+
 /** For an optional part of a view: if it is missing, the rest is still shown. */
 export function unlessMissing(error) {
   if (error.code !== "not_found") throw error;
@@ -97,6 +101,10 @@ export async function* events(path, signal) {
   for (let rest = "", read; !(read = await reader.read()).done;) {
     const blocks = (rest + read.value).split("\n\n");
     rest = blocks.pop();
-    for (const block of blocks) if (block.startsWith("data: ")) yield parse(block.slice(6));
+    for (const lines of blocks.map((block) => block.split("\n"))) {
+      const data = lines.find((line) => line.startsWith("data: "))?.slice(6);
+      if (lines[0] === "event: refusal") throw errorOf(parse(data).error);
+      if (data) yield parse(data);
+    }
   }
 }

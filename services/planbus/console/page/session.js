@@ -7,7 +7,6 @@ import { brand } from "./frame.js";
 import { link } from "./route.js";
 
 const REFUSED = "wrong, revoked or expired";
-const PERSONAL = ["name", "app"];
 
 const tokenIn = (text) => text.match(/#token=(\S+)/)?.[1];
 const isRefusal = (error) => ["unauthorized", "forbidden"].includes(error.code);
@@ -22,11 +21,12 @@ function loadAgain(why) {
 function store(next) {
   if (stored.get("token") === next) return;
   stored.set("signin", `${Date.now()} ${Math.random()}`);
+  stored.set("app", "");
   stored.set("token", next);
 }
 
 export function signOut() {
-  for (const name of PERSONAL) stored.set(name, "");
+  stored.set("name", "");
   store("");
   history.replaceState(null, "", link("runs"));
   loadAgain();

@@ -1,9 +1,6 @@
 // Sending a message to a thread, safely again after a lost reply.
 
-export const newId = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
-    "",
-  );
+import { newId } from "../api.js";
 
 /** Gives a function that sends a text with `post`. A text keeps its id until the server has confirmed it. */
 export function messageSender(post) {

@@ -15,12 +15,15 @@ const MAX_DRAFTS = 20;
 const NEAR_END_PX = 40;
 
 // Of the thread on screen. `cards` are the questions that it has shown, which stay once they are closed.
-const fresh = () => ({ thread: null, reply: null, cards: new Map(), following: true, acted: true });
+// `wrote` is whether the reader has sent a message since the last of those came.
+const fresh = () => ({ thread: null, reply: null, cards: new Map(), following: true, wrote: false });
 let state = fresh();
 
 export const title = ({ thread }) => thread.id;
 export const concerns = ({ runs, more }) => more || runs.some((id) => id.startsWith(`${state.thread?.id}~`));
 export const pause = ({ thread }) => (thread.live ? 2000 : 5000);
+
+export const drawn = () => toEnd();
 
 export function left() {
   state.reply?.stop();
@@ -53,17 +56,17 @@ const needsCard = (question, thread) =>
 
 function placeCards(thread, settled) {
   const { cards } = state;
-  for (const [key, { missing, closed }] of settled) {
-    if (missing) cards.delete(key);
-    else if (cards.has(key)) cards.get(key).closed = closed;
+  for (const [key, found] of settled) {
+    if (found.missing) cards.delete(key);
+    else if (cards.has(key)) Object.assign(cards.get(key), found);
   }
   const after = thread.messages.at(-1)?.position ?? 0;
   for (const question of thread.questions) {
     if (cards.has(keyOf(question)) || !needsCard(question, thread)) continue;
     // Scrolling could put its Approve where the reader was about to press that of another.
-    if (cards.size && !state.acted) state.following = false;
+    if (cards.size && !state.wrote) state.following = false;
     cards.set(keyOf(question), { question, after });
-    state.acted = false;
+    state.wrote = false;
   }
   for (const [key, { closed }] of cards) if (closed && cards.size > MAX_CARDS) cards.delete(key);
 }
@@ -100,7 +103,7 @@ export function draw({ thread, settled }, route) {
       kept("reply", () => h("div", { id: "reply" })),
       route.before
         ? h("a.aside", { key: "latest", href: changed({ before: "" }) }, "Latest messages")
-        : kept("jump", () => h("button.jump", { hidden: true, onclick: () => follow() }, "Go to the end ↓")),
+        : kept("jump", () => h("button.jump", { hidden: true, onclick: toEnd }, "Go to the end ↓")),
     ),
     thread.cannot_send ? h("p.soft", thread.cannot_send) : kept("box", () => box(thread.id)),
   ];
@@ -141,13 +144,8 @@ const message = ({ position, role, content, run_id: run }) =>
       : h("small", "No run has taken it yet"),
   );
 
-const questionCard = ({ question, closed }) =>
-  h(
-    "article.asked",
-    { key: keyOf(question) },
-    h("h2", headline(question)),
-    card({ question, closed }, { done: () => (state.following = state.acted = true) }),
-  );
+const questionCard = (each) =>
+  h("article.asked", { key: keyOf(each.question) }, h("h2", headline(each.question)), card(each, {}));
 
 const log = () => document.querySelector(".conversation");
 const isAtEnd = (pane) => pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_END_PX;
@@ -164,12 +162,13 @@ function onscroll({ currentTarget: pane }) {
 
 function offerJump(pane) {
   const jump = pane.querySelector(".jump");
-  if (jump) jump.hidden = state.following || isAtEnd(pane);
+  if (jump) jump.hidden = isAtEnd(pane);
 }
 
-function follow() {
+function toEnd() {
+  const pane = log();
   state.following = true;
-  drawReply();
+  if (pane) pane.scrollTop = pane.scrollHeight;
 }
 
 let frame = 0;
@@ -196,7 +195,9 @@ function drawReply() {
         note && h("small", note),
       ),
   );
-  if (state.following) pane.scrollTop = pane.scrollHeight;
+  // With two questions open, any movement could put one's buttons in the place of the other's.
+  if (thread.questions.length > 1) state.following = false;
+  if (state.following) toEnd();
   offerJump(pane);
 }
 
@@ -235,6 +236,7 @@ function box(id) {
   draft.field = field;
   const send = async () => {
     const text = field.value;
+    state.wrote = true;
     try {
       await draft.send(text);
     } finally {
@@ -242,7 +244,7 @@ function box(id) {
     }
     // What was typed meanwhile stays.
     if (draft.text.startsWith(text)) draft.field.value = draft.text = draft.text.slice(text.length);
-    if (state.thread?.id === id) state.following = state.acted = true;
+    if (state.thread?.id === id) toEnd();
   };
   const element = form(`Sending to thread ${id}`, send, field, h("button.primary", "Send"));
   element.classList.add("composer");

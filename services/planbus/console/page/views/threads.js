@@ -1,13 +1,13 @@
 // Recent threads, and the dialog that starts one.
 
-import { get, may, me, post, stored, threadPath } from "../api.js";
+import { get, may, me, newId, post, stored, threadPath } from "../api.js";
 import { dialog, form, labelled, notify } from "../dialog.js";
 import { h } from "../dom.js";
 import { ended } from "../format.js";
 import { typed } from "../json.js";
 import { empty, filter, row, status, table, time } from "../parts.js";
 import { changed, go, link } from "../route.js";
-import { messageSender, newId } from "./messages.js";
+import { messageSender } from "./messages.js";
 
 export const title = () => "Chat";
 export const concerns = ({ runs, more }) => more || runs.some((id) => id.includes("~"));

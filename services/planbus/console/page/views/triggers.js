@@ -1,13 +1,12 @@
 // Run triggers: what each fires on, how far it has got, and pausing, resuming, firing and removing it.
 
-import { get, may, post, remove, signer } from "../api.js";
+import { get, may, newId, post, remove, signer } from "../api.js";
 import { dialog, form, labelled, notify, toast } from "../dialog.js";
 import { h } from "../dom.js";
 import { counted, now } from "../format.js";
 import { typed } from "../json.js";
 import { empty, fields, filter, pager, problem, runLink, status, time } from "../parts.js";
 import { refresh } from "../route.js";
-import { newId } from "./messages.js";
 
 const PAGE_SIZE = 50;
 const OVERDUE_SECONDS = 10;

@@ -3,7 +3,7 @@
 import { get, me } from "../api.js";
 import { h } from "../dom.js";
 import { counted, dollars, number } from "../format.js";
-import { choices, empty, filter, pager, problem, table, tag, time } from "../parts.js";
+import { choices, empty, filter, pager, problem, table, tag, time, unlessRefused } from "../parts.js";
 import { amend, changed } from "../route.js";
 
 const PAGE_SIZE = 50;
@@ -33,11 +33,7 @@ export const title = () => "Usage";
 export const pause = () => 30_000;
 
 export const load = ({ tenant, app, since, until }) =>
-  get("v1/usage", { tenant: tenant?.trim(), app: app?.trim(), since, until }).catch((error) => {
-    // The filters stay on screen, so that the one at fault can be corrected.
-    if (["bad_input", "forbidden"].includes(error.code)) return { refusal: error.message };
-    throw error;
-  });
+  get("v1/usage", { tenant: tenant?.trim(), app: app?.trim(), since, until }).catch(unlessRefused);
 
 const dated = (at) => new Date(at * 1000).toLocaleString();
 const offsetOf = (text) => Math.max(Number(text) || 0, 0);
@@ -53,7 +49,7 @@ export function draw(usage, route) {
         filter(route, "app", "App", FIRST),
       ),
     ),
-    usage.refusal ? problem("This cannot be shown", usage.refusal) : budgets(usage.budgets, route),
+    usage.refused ? problem("This cannot be shown", usage.refused) : budgets(usage.budgets, route),
     h(
       "div.toolbar",
       { key: "period" },
@@ -63,7 +59,7 @@ export function draw(usage, route) {
       moment(route, "until", "Until"),
       choices("Totals", "by", route.by, GROUPS, { spent: "" }),
     ),
-    !usage.refusal && spending(usage, route),
+    !usage.refused && spending(usage, route),
   ];
 }
 
