@@ -65,8 +65,8 @@ const content = new Refresher(async (current) => {
     if (overtaken()) return 0;
     if (error.code === "unauthorized") return refused();
     if (!error.code) console.error(error);
-    // During an outage, the last data is more useful than an error.
-    if (isPassing(error) && !isStale()) return 2000;
+    // During an outage, the last data is more useful than an error, and a filter keeps what was typed.
+    if (isPassing(error) && (!isStale() || subject === shown.subject)) return 2000;
     shown.view?.left?.();
     [data, title] = [null, "Error"];
     drawing = empty(
@@ -94,6 +94,7 @@ const frame = new Refresher(async () => {
     await identify();
     const deployment = await get("page/deployment");
     const waiting = deployment.questions ? number(deployment.questions) : "";
+    if (state.trouble && deployment.connected) content.now();
     redrawFrame(
       deployment.connected
         ? { deployment, waiting, trouble: "" }
