@@ -1,6 +1,5 @@
 // The forms that approve, deny or answer a question, and what has been typed into them.
 
-import { me } from "./api.js";
 import { correction } from "./correction.js";
 import { form, labelled } from "./dialog.js";
 import { h, show } from "./dom.js";
@@ -14,9 +13,9 @@ const OUTCOMES = [
   ["retry", "Call it again, even if that does it twice"],
 ];
 
-// The controls that were touched, by user and question. Only in memory, since any of them may hold a secret.
+// The controls that were touched, by question. Only in memory, since any of them may hold a secret.
 const drafts = new Map();
-const draftKey = (question, id = question.id) => JSON.stringify([me.name, me.tenant, question.run_id, id]);
+const draftKey = (question, id = question.id) => `${question.run_id} ${id}`;
 
 /** The draft of an approval that did not count goes on to the question that has taken its place. */
 function draftOf(question, make) {
