@@ -32,6 +32,7 @@ def test_a_fork_reuses_names_what_it_repeats_and_waits_for_a_person(nats, comman
     assert calls() == ["add 1", "add 2"]
     command("wait", "f", *APP, "--yes")
     assert calls() == ["add 1", "add 2", "add 2"]
+    assert "No difference." in command("diff", "f", fixed[-1]).out
     assert 'Did you mean "two"?' in command("fork", "r", "--before", "twoo", code=2).err
     assert 'There is no run "nope"' in command("fork", "nope", code=2).err
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from planbus_schemas.events import PlanAccepted, Reconsidering, Record
+from planbus_schemas.events import PlanAccepted, Reconsidering, Record, StepReused
 from planbus_schemas.intents import Trigger
 from planbus_schemas.plans import Plan, Step
 
@@ -24,6 +24,9 @@ def versions_in(records: Iterable[Record]) -> Iterator[Version]:
         for event in record.events:
             if isinstance(event, Reconsidering):
                 triggers.append(event.trigger)
+            elif isinstance(event, StepReused):
+                # A fork's plan lists such a step as `kept`, with no definition.
+                defined[event.step] = event.definition
             elif isinstance(event, PlanAccepted):
                 defined |= {step.id: step for step in event.steps}
                 for step_id in event.dropped:
