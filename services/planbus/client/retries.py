@@ -11,7 +11,7 @@ from planbus_bus.bus import Bus
 from planbus_bus.stores.run_entries import UNSUCCESSFUL
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
-from planbus_schemas.events import PlanProposed, Reconsidering
+from planbus_schemas.events import PlanProposed, PlanRejected, Reconsidering
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.outcomes import ForkPreview
 
@@ -99,6 +99,8 @@ async def _unaccepted_plan(bus: Bus, run: Run) -> Any:
             for event in record.events if record else ():
                 if isinstance(event, PlanProposed):
                     return event.plan
+                if isinstance(event, PlanRejected):
+                    raise NotRetryable(f'The plan of run "{run.id}" was rejected. Submit a corrected one.')
                 if isinstance(event, Reconsidering):
                     return None
     raise NotRetryable(f'Run "{run.id}" ended before its plan was stored. Submit the plan again.')

@@ -65,7 +65,7 @@ class RunSecrets:
         self._results: list[tuple[str, Any]] = []
         # By question, the tool of the call that an approver may correct.
         self._asked: dict[str, str] = {}
-        self._plan_lost = False
+        self._inputs_suspect = False
 
     def add_record(self, run: Run, record: e.Record) -> None:
         """The record must have been applied to `run`."""
@@ -77,8 +77,9 @@ class RunSecrets:
                     self._calls += _calls_of(event.plan)
                 case e.PlanRejected(intent=dict(intent)):
                     self._calls += _calls_of(intent.get("plan"))
+                    self._inputs_suspect = not (run.version or run.planning.planned)
                 case e.PlanRejected():
-                    self._plan_lost = not run.version
+                    self._inputs_suspect = not run.version
                 case e.RunEnded(planned=True):
                     self._calls += _calls_of(event.answer)
                 case e.StepReused():
@@ -117,8 +118,8 @@ class RunSecrets:
 
         learner = _Learner(self._mask, tools, run.app)
         learner.input(run.submission.input, [spec for spec in tools.values() if spec.app == run.app])
-        if self._plan_lost and learner.secret_names():
-            # The log does not hold the rejected plan, so any input may have been for a secret argument.
+        if self._inputs_suspect and learner.secret_names():
+            # The rejected plan is wrong, or not in the log, so any input may be for a secret argument.
             self._mask.add(run.submission.input)
         while self._results:
             learner.result(*self._results.pop())

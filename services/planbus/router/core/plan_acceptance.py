@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.json_values import json_copy
-from planbus.plans.context import PastStep, ValidationContext
+from planbus.plans.context import ValidationContext
 from planbus.plans.fields import unchanged
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
@@ -16,6 +16,7 @@ from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.fills import Fill
 from planbus.runs.forks.cut import cut
+from planbus.runs.past import PastSteps
 from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall, Task
@@ -32,40 +33,8 @@ from planbus_schemas.tools import CHECK, FILL, PLANNER, ToolSpec, planning_apps,
 GRACE_SECONDS = 3.0
 RECHECK_SECONDS = 0.25
 _MAY_APPEAR = {"unknown_tool", "unknown_app", "no_model"}
-# The largest rejected intent that the log keeps, for the planner to repair.
+# The largest rejected intent that the log keeps, for the planner or the submitter to repair.
 _KEPT_BYTES = 64 << 10
-
-
-class _History(Mapping[str, PastStep]):
-    """The steps that have started, as the validator sees them."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __getitem__(self, step_id: str) -> PastStep:
-        task = self._run.tasks[step_id]
-        if task.parent or task.retired:
-            raise KeyError(step_id)
-        if task.status is StepStatus.SUCCEEDED:
-            return PastStep(task.step, "succeeded", task.value)
-        if task.status is StepStatus.SKIPPED:
-            return PastStep(task.step, "skipped")
-        if task.status is StepStatus.UNKNOWN:
-            return PastStep(task.step, "unknown")
-        if task.status in (StepStatus.FAILED, StepStatus.CANCELLED):
-            return PastStep(task.step, "tolerated" if task.tolerated and not task.dropped else "failed")
-        if task.started:
-            return PastStep(task.step, "running")
-        raise KeyError(step_id)
-
-    def __iter__(self) -> Iterator[str]:
-        return (key for key in self._run.tasks if key in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __bool__(self) -> bool:
-        return bool(self._run.tasks)
 
 
 class _Tools(Mapping[str, ToolSpec]):
@@ -89,6 +58,7 @@ class _Tools(Mapping[str, ToolSpec]):
 def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     run = turn.run
     plan, problems = parse_plan(data, turn.limits)
+    well_formed = not problems
     if plan is not None:
         problems += validate(plan, _validation_context(turn, plan))
         problems += _cut_short(run, plan) + messages.problems_with_dropped(run, plan)
@@ -100,7 +70,7 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
         _propose(turn, data)
         turn.check_at(turn.now + RECHECK_SECONDS)
     elif problems or plan is None:
-        reject(turn, problems, Propose(data))
+        reject(turn, problems, Propose(data), well_formed=well_formed)
     elif not checked and turn.app_has(CHECK):
         _propose(turn, data)
         if budget.affords(turn, CHECK):
@@ -143,7 +113,7 @@ def _validation_context(turn: Turn, plan: Plan) -> ValidationContext:
         input=run.submission.input,
         limits=turn.limits,
         allowed=turn.allows if narrowed else None,
-        past=_History(run),
+        past=PastSteps(run),
         succeeded_pools=run.calls.succeeded_pools,
         steps_used=run.usage.steps,
         spent=run.usage.spent,
@@ -178,9 +148,10 @@ def _cut_short(run: Run, plan: Plan) -> list[Problem]:
     return problems
 
 
-def reject(turn: Turn, problems: list[Problem], intent: WireIntent) -> None:
+def reject(turn: Turn, problems: list[Problem], intent: WireIntent, *, well_formed: bool = False) -> None:
+    """A submitted plan is kept only if it is `well_formed`, or its secrets could not be found and masked."""
     run = turn.run
-    keep = run.planning.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
+    keep = (run.planning.planned or well_formed) and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
     turn.emit(e.PlanRejected(problems=problems, intent=msgspec.to_builtins(intent) if keep else None))
     repairs, rule = turn.setting("repairs")
     listing = "\n".join(map(str, problems))
