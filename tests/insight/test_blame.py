@@ -75,11 +75,12 @@ def test_a_planner_that_revises_for_ever_is_to_blame_for_the_limit():
     assert blame(story) == ("planner", "budget_exceeded", None)
 
 
-def test_an_invalid_plan_is_the_planners_fault():
+def test_an_invalid_plan_lies_in_the_planners_layer_but_not_with_a_planner_that_never_saw_it():
     story = Story(step("a", "raed"))
     story.wait(10)
     assert blame(story) == ("planner", "invalid_plan", None)
     assert delay(story) == ("planner", "unknown_tool", None)
+    assert {explained(story).failure.who, explained(story).delay.who} == {"the submitted plan"}
 
 
 def test_arguments_that_turn_out_wrong_at_run_time_are_the_planners_fault():

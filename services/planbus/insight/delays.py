@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from planbus.common.text import preview
 from planbus.insight.critical_path import Family, Part
-from planbus.insight.findings import Finding, brief
+from planbus.insight.findings import SUBMITTED_PLAN, Finding, brief
 from planbus.insight.formatting import format_duration, format_share
 from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
@@ -127,12 +127,18 @@ def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding 
         advice=advice,
         run_id=longest.run_id,
         step=span.step,
+        who=SUBMITTED_PLAN if layer is Party.PLANNER and _is_in_submitted_plan(timeline, span, cause) else "",
     )
     if cause == "slow_tool" and (step := _step_limited_by_concurrency(timeline, span)):
         found.advice = f'Make the tool quicker, or raise the `concurrency` of step "{step}".'
     if longest.run_id != run_id:
         found.evidence.append(f"That was in the child run {longest.run_id}.")
     return found, layer_seconds / total
+
+
+def _is_in_submitted_plan(timeline: Timeline, span: Span, cause: str) -> bool:
+    task = timeline.tasks.get(span.parent or "")
+    return cause in ("planned_delay", "unknown_tool") and timeline.was_submitted(task.version if task else 1)
 
 
 def _reason(family: Family, part: Part) -> tuple[str, str]:

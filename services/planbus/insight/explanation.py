@@ -6,7 +6,7 @@ from planbus.insight.critical_path import Family, Part, critical_path, horizon
 from planbus.insight.delays import slowest, totals
 from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
-from planbus.insight.pauses import PauseOf, waiting_for_pause
+from planbus.insight.pauses import PauseOf, no_pause, waiting_for_pause
 from planbus.insight.spans import Party
 from planbus.insight.timeline import Timeline
 from planbus_schemas.codes import RunStatus
@@ -46,7 +46,7 @@ class Explanation(Struct, kw_only=True):
     cost: Spending
 
 
-def explain(family: Family, run_id: str, now: float, pause_of: PauseOf = lambda _: None) -> Explanation:
+def explain(family: Family, run_id: str, now: float, pause_of: PauseOf = no_pause) -> Explanation:
     """`now` matters only for a run that has not ended."""
     timeline = family[run_id]
     run, root = timeline.run, timeline.root

@@ -6,7 +6,7 @@ from planbus.common.text import abridged, preview
 from planbus.insight.advice import RUN_ADVICE, STEP_ADVICE
 from planbus.insight.critical_path import Family, critical_path
 from planbus.insight.delays import slowest
-from planbus.insight.findings import Finding, brief
+from planbus.insight.findings import SUBMITTED_PLAN, Finding, brief
 from planbus.insight.formatting import format_cost, format_duration, format_times
 from planbus.insight.spans import Kind, Party
 from planbus.insight.timeline import StepFailure, Timeline
@@ -16,6 +16,8 @@ from planbus_schemas.codes import LAYERS, Code, StepStatus
 from planbus_schemas.events import RunStopping
 
 _MAX_NAMED = 3
+# These lie in the planner's layer with its model, whoever wrote the plan.
+_OF_THE_MODEL = (Code.FILL_FAILED, Code.PROMPT_FAILED)
 
 
 def root_cause(family: Family, run_id: str) -> Finding | None:
@@ -128,6 +130,7 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
         if phase and phase.kind is Kind.THROTTLE and "queue_seconds" in failure.message:
             layer, what = Party.ROUTER, f"was held back by the policy's `{phase.rule}` until it was too late"
             advice = "Raise that setting or `queue_seconds`, or plan fewer calls."
+    in_plan = layer is Party.PLANNER and failure.code not in _OF_THE_MODEL and not (span and span.child)
     return Finding(
         layer=layer,
         cause=failure.code.value,
@@ -135,6 +138,7 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
         advice=advice,
         run_id=timeline.run.id,
         step=failed.key,
+        who=SUBMITTED_PLAN if in_plan and timeline.was_submitted(failed.task.version) else "",
     )
 
 
@@ -194,7 +198,7 @@ def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | No
             "Have the planner fix what `state.triggers` lists. For a model, add instructions or examples."
         )
     elif error.code is Code.INVALID_PLAN:
-        evidence.append("The plan came with the submission, so its author was the planner.")
+        evidence.append("The plan came with the submission, and no planner was asked.")
     if error.code is Code.INVALID_PLAN and "there is no tool" in error.message:
         advice += " If the tool does exist, no executor has registered it: see `planbus tools`."
     consults = [span for span in timeline.spans.values() if span.kind in (Kind.CONSULT, Kind.CHECK)]
@@ -210,8 +214,15 @@ def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | No
     summary = f"{brief(error.message, 1000)}."
     if error.code is Code.INVALID_PLAN and not run.planning.planned:
         summary = f"The plan was rejected: {summary}"
+    in_plan = error.code in (Code.INVALID_PLAN, Code.BAD_REFERENCE) and not run.planning.planned
     return Finding(
-        layer=layer, cause=error.code.value, summary=summary, evidence=evidence, advice=advice, run_id=run.id
+        layer=layer,
+        cause=error.code.value,
+        summary=summary,
+        evidence=evidence,
+        advice=advice,
+        run_id=run.id,
+        who=SUBMITTED_PLAN if in_plan else "",
     )
 
 

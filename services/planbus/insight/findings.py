@@ -3,6 +3,16 @@
 from msgspec import Struct
 
 from planbus.insight.spans import Party
+from planbus_schemas.codes import Code
+
+#: The `who` of a fault in the planner's layer, where no planner wrote the plan.
+SUBMITTED_PLAN = "the submitted plan"
+_NAMES = {
+    Party.PLANNER: "the planner",
+    Party.ROUTER: "the router",
+    Party.EXECUTOR: "an executor",
+    Party.PERSON: "a person",
+}
 
 
 class Finding(Struct, kw_only=True):
@@ -15,6 +25,12 @@ class Finding(Struct, kw_only=True):
     advice: str = ""
     run_id: str
     step: str | None = None
+    #: Whom it lay with, in words.
+    who: str = ""
+
+    def __post_init__(self) -> None:
+        is_fact = self.layer is Party.PERSON and self.cause in ("fact", Code.TIMEOUT)
+        self.who = self.who or ("whoever writes the fact" if is_fact else _NAMES[self.layer])
 
 
 def brief(text: str, limit: int = 400) -> str:

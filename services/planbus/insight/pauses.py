@@ -17,6 +17,10 @@ PAUSED = "paused"
 PauseOf = Callable[[str], Pause | None]
 
 
+def no_pause(_: str) -> None:
+    return None
+
+
 def waiting_for_pause(family: Family, run_id: str, now: float, pause_of: PauseOf) -> Finding | None:
     """Of the run itself, or else of a descendant that it waits for."""
     run = family[run_id].run

@@ -9,13 +9,17 @@ from itertools import groupby
 from planbus.insight.critical_path import Family, Part
 from planbus.insight.display import counted
 from planbus.insight.formatting import format_cost, format_duration
+from planbus.insight.pauses import PauseOf, no_pause
 from planbus.insight.spans import Kind, Party, Span
+from planbus.insight.states import State, States
+from planbus.runs.tasks import Task
 
 _CONTAINERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
 # The most rows directly under a run, a `for_each` and any other step, before some are collapsed.
 _MAX_ROWS = {Kind.RUN: 40, Kind.ITEM: 10, Kind.STEP: 14}
 # No process performs these, so their rows name none.
 _UNNAMED = {Kind.BACKOFF: "", Kind.DELAY: "", Kind.REGISTRY: ""}
+_AFTER_A_CALL = (State.UNDOING, State.UNDONE, State.UNDO_FAILED)
 # A shorter wait for a router is the ordinary cost of a message.
 _NOTABLE_SECONDS = 0.1
 
@@ -49,7 +53,10 @@ def moments(rows: Sequence[Row], now: float) -> list[float]:
 
 
 class Rows:
-    def __init__(self, family: Family, path: Sequence[Part], now: float, *, fold: bool) -> None:
+    def __init__(
+        self, family: Family, path: Sequence[Part], now: float, *, fold: bool, pause_of: PauseOf = no_pause
+    ) -> None:
+        self._states = {run_id: States(timeline, pause_of) for run_id, timeline in family.items()}
         self._family, self._now, self._fold = family, now, fold
         self._critical: set[tuple[str, str]] = set()
         for part in path:
@@ -100,11 +107,28 @@ class Rows:
     def _seconds(self, span: Span) -> float:
         return span.until(self._now) - span.start
 
+    def _outcome(self, run_id: str, span: Span) -> str:
+        """A span ends with its task's call, and does not know of an undo, or what an open call waits for."""
+        task = self._family[run_id].tasks.get(span.id)
+        state = self._states[run_id].of(task) if task else None
+        if state and (span.end is None or state in _AFTER_A_CALL):
+            return state.words
+        return span.outcome or "under way"
+
+    def _items(self, run_id: str, task: Task) -> str:
+        """Counts every item, though one that never started has no row."""
+        counts = self._states[run_id].items(task)
+        total = counted(counts.total(), "item")
+        if counts.keys() <= {State.SUCCEEDED}:
+            return total
+        return f"{total} ({', '.join(f'{count:,} {state.words}' for state, count in counts.most_common())})"
+
     def _summary(self, run_id: str, spans: list[Span], depth: int) -> Row:
-        outcomes = Counter(span.outcome or "under way" for span in spans)
+        outcomes = Counter(self._outcome(run_id, span) for span in spans)
+        undos = " undos" if all(span.kind is Kind.UNDO for span in spans) else ""
         return Row(
             depth,
-            f"… {len(spans):,} more",
+            f"… {len(spans):,} more{undos}",
             min(span.start for span in spans),
             max(span.until(self._now) for span in spans),
             critical=any(self._is_critical(run_id, span) for span in spans),
@@ -128,7 +152,8 @@ class Rows:
         ):
             yield from self._activity(run_id, below[0], depth, label)
             return
-        notes = [counted(len(below), "item")] if below and below[-1].kind is Kind.ITEM else []
+        task = self._family[run_id].tasks.get(span.id)
+        notes = [self._items(run_id, task)] if task and task.fan_out else []
         if span.failed:
             shown_below = any(each.error for each in below)
             notes.append("failed" if shown_below else f"{span.outcome}: {span.error or 'failed'}")

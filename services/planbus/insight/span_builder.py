@@ -57,6 +57,8 @@ class SpanBuilder:
         self.children: dict[str, list[Span]] = {}
         #: The activities that have not ended, oldest first.
         self.under_way: dict[str, Span] = {}
+        #: By the id of its span, each task that has one, even if a revision has since replaced it.
+        self.tasks: dict[str, Task] = {}
         self.now = 0.0
         self.causes = _Causes()
         self.closed: list[Span] = []
@@ -126,6 +128,7 @@ class SpanBuilder:
             self._tasks[task] = self.open(
                 id, parent, kind, None, name=task.key, step=task.key, detail=tool_of(task.step)
             )
+            self.tasks[self._tasks[task].id] = task
         return self._tasks[task]
 
     def reuse(self, step: str, tool: str) -> None:

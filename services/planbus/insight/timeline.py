@@ -53,6 +53,7 @@ class Timeline:
         self.spans = self._builder.spans
         self.children = self._builder.children
         self.under_way = self._builder.under_way
+        self.tasks = self._builder.tasks
         self.records = 0
         self.limits: Limits | None = None
         self.failures: list[StepFailure] = []
@@ -61,6 +62,7 @@ class Timeline:
         #: What the planner had yet to deal with when the run began to stop.
         self.unanswered: list[Trigger] = []
         self.stopped_at = math.inf
+        self._planner_began = False
 
     @property
     def root(self) -> Span | None:
@@ -69,6 +71,14 @@ class Timeline:
     @property
     def last_record_at(self) -> float:
         return self._builder.now
+
+    def activity_of(self, task: Task) -> Span | None:
+        """The call, wait or question that the task is in now."""
+        return self._activities.current.get(task)
+
+    def was_submitted(self, version: int) -> bool:
+        """Whether that version of the plan came with the submission, and not from a planner."""
+        return version == 1 and not self._planner_began
 
     def add(self, record: e.Record) -> list[Span]:
         """Returns the spans that the record ended, children first. They never change again."""
@@ -93,6 +103,8 @@ class Timeline:
         self._end(event, task)
         moved = list(run.planning.held) if type(event) is e.Continued else [task] if task else []
         apply(run, event, record.at)
+        if not run.version:
+            self._planner_began = run.planning.planned
         self._planner.after_event(event)
         self._begin(event, task, record)
         for each in moved:

@@ -20,12 +20,6 @@ from planbus.insight.spans import Party
 from planbus.insight.story import Entry, story_of
 from planbus_schemas.codes import Code
 
-_PARTY_NAMES = {
-    Party.PLANNER: "the planner",
-    Party.ROUTER: "the router",
-    Party.EXECUTOR: "an executor",
-    Party.PERSON: "a person",
-}
 # A run that ends sooner than this has no delay worth explaining.
 _QUICK_SECONDS = 1.0
 _DEFAULT_SERVER = ConnectionOptions(None, None)
@@ -97,9 +91,7 @@ def _verdict(found: explanation.Explanation, width: int, next_step: str) -> Iter
 
 
 def _finding(lead: str, finding: Finding, width: int, last_error: str = "") -> Iterator[Text]:
-    is_fact = finding.layer is Party.PERSON and finding.cause in ("fact", Code.TIMEOUT)
-    who = "whoever writes the fact" if is_fact else _PARTY_NAMES[finding.layer]
-    yield from wrapped(f"{lead} {who}.", width, style=f"bold {COLOURS[finding.layer]}")
+    yield from wrapped(f"{lead} {finding.who}.", width, style=f"bold {COLOURS[finding.layer]}")
     fields = [("Root cause" if last_error else "Cause", finding.summary), ("Last error", last_error)]
     fields += [("" if index else "Evidence", each) for index, each in enumerate(finding.evidence)]
     for name, text in [*fields, ("Next", finding.advice)]:

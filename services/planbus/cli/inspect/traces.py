@@ -83,7 +83,11 @@ def page(
         return wrapped(f"No router has seen run {run_id} yet.", width)
     now = horizon(timeline, logs.now)
     builder = Rows(
-        logs.family, critical_path(logs.family, run_id, now), now, fold=not everything and step is None
+        logs.family,
+        critical_path(logs.family, run_id, now),
+        now,
+        fold=not everything,
+        pause_of=logs.pause_of and step is None,
     )
     if step is None:
         rows = list(builder.under(run_id, root))
