@@ -7,6 +7,15 @@ import msgspec
 from planbus.console.api.world import with_own_runs
 from planbus.console.backend import Backend
 from planbus_schemas.facts import Fact
+from planbus_schemas.stored import Pause
+
+
+def confined_pause(backend: Backend, queue: str) -> Pause | None:
+    """The pause that stops a queue now. An operator's reason may well name another tenant."""
+    pause = backend.bus.registry.pause_of(queue)
+    if pause and backend.caller.identity.confined:
+        return msgspec.structs.replace(pause, by="an operator", reason="")
+    return pause
 
 
 async def confine_event(backend: Backend, kind: str, data: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -16,16 +16,19 @@ from planbus.common.json_values import compact, same
 from planbus.common.text import MASK
 from planbus.console.access import CLIENT, READER
 from planbus.console.backend import Backend
-from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
+from planbus.console.routing import PAGE, STABLE, Conflict, NotFound, Routes, masked
 from planbus.gateways.reach import run_meant
 from planbus.plans.parse import parse_plan
+from planbus.runs.forks.cut import cut
+from planbus.runs.forks.preview import problems_of
+from planbus.runs.private import visible_pools
 from planbus.runs.world_keys import covers
 from planbus_schemas import events as e
 from planbus_schemas.errors import BadInput, NotGranted
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview
-from planbus_schemas.plans import ANY_SIZE, Plan
+from planbus_schemas.plans import ANY_SIZE, Limits, Plan, Problem
 
 routes = Routes()
 
@@ -49,6 +52,17 @@ class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
     world: dict[str, list[str]] | None = None
 
 
+class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`input` and `limits` replace the source's, name by name."""
+
+    before: str | None = None
+    version: int | None = None
+    plan: dict[str, Any] | str | None = None
+    input: dict[str, Any] = {}
+    limits: dict[str, int | float] = {}
+    run_id: str | None = None
+
+
 class Submitted(Struct, kw_only=True):
     """What a run was started with. `plan` is YAML. `masked` is true if a secret in it has been hidden."""
 
@@ -60,17 +74,14 @@ class Submitted(Struct, kw_only=True):
     limits: dict[str, int | float]
     tools: list[str] | None
     masked: bool
+    #: For a fork whose source is still there: how it was asked to differ, apart from its plan.
+    fork: NewFork | None = None
 
 
-class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
-    """`input` and `limits` replace the source's, name by name."""
+class CheckedPreview(ForkPreview, kw_only=True):
+    """`problems` are those for which a router would reject the fork's plan."""
 
-    before: str | None = None
-    version: int | None = None
-    plan: dict[str, Any] | str | None = None
-    input: dict[str, Any] = {}
-    limits: dict[str, int | float] = {}
-    run_id: str | None = None
+    problems: list[Problem]
 
 
 class Attribution(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -149,23 +160,43 @@ def _submitted_plan(records: Sequence[e.Record]) -> Any:
     return None
 
 
+async def _fork_of(backend: Backend, new: Submit) -> NewFork | None:
+    if new.fork:
+        with suppress(NotFound):
+            async with backend.open_run(new.fork.run_id) as cached:
+                old = cached.run.submission
+            return NewFork(
+                before=new.fork.before,
+                version=new.fork.version,
+                input=_replaced(old.input, new.input),
+                limits=_replaced(old.limits, new.limits),
+            )
+    return None
+
+
+def _replaced(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in new.items() if name not in old or not same(old[name], value)}
+
+
 @routes.get(f"{PAGE}/runs/{{run}}/submission", READER)
 async def get_submission(backend: Backend, run: str) -> Submitted:
     """Get what a run was started with, in order to start another like it."""
     async with backend.open_run(run) as cached:
         old, plan = cached.run.submission, _submitted_plan(cached.records)
         given = {"goal": old.goal, "plan": plan, "input": old.input, "principal": old.principal}
-        shown = masked(cached.mask, given)
-        return Submitted(
-            app=old.app,
-            goal=shown["goal"],
-            plan=None if plan is None else await asyncio.to_thread(yaml_text, shown["plan"]),
-            input=shown["input"],
-            principal=shown["principal"],
-            limits=old.limits,
-            tools=old.tools,
-            masked=shown != given,
-        )
+        shown = masked(mask := cached.mask, given)
+    fork = await _fork_of(backend, old)
+    return Submitted(
+        app=old.app,
+        goal=shown["goal"],
+        plan=None if plan is None else await asyncio.to_thread(yaml_text, shown["plan"]),
+        input=shown["input"],
+        principal=shown["principal"],
+        limits=old.limits,
+        tools=old.tools,
+        masked=shown != given,
+        fork=fork and masked(mask, fork),
+    )
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/cancel", CLIENT, 202)
@@ -212,7 +243,23 @@ async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/fork/preview", CLIENT, 200)
-async def preview_fork(backend: Backend, run: str, body: NewFork) -> ForkPreview:
-    """Preview what a fork would reuse, run and repeat. Nothing starts."""
-    _, preview = await _forked(backend, await backend.find_run(run), body)
-    return masked(await backend.masks.of(run), preview)
+async def preview_fork(backend: Backend, run: str, body: NewFork) -> CheckedPreview:
+    """Preview what a fork would reuse, run and repeat, and validate its plan. Nothing starts."""
+    submission, preview = await _forked(backend, source := await backend.find_run(run), body)
+    problems = await _problems(backend, source, submission)
+    shown = CheckedPreview(**msgspec.structs.asdict(preview), problems=problems[:_MAX_PROBLEMS])
+    return masked(await backend.masks.of(run), shown)
+
+
+async def _problems(backend: Backend, source: RunClient, fork: Submit) -> list[Problem]:
+    async with backend.open_run(source) as cached:
+        records, limits = list(cached.records), cached.timeline.limits or Limits()
+    given: dict[str, Any] = {key: most for key, most in fork.limits.items() if hasattr(limits, key)}
+    limits = msgspec.structs.replace(limits, **given)
+    pools = visible_pools(fork.private, backend.bus.registry.pools)
+    reaches = backend.caller.identity.reaches_app
+    # A problem may suggest another tool, which must be one that the caller reaches.
+    tools = {pool: spec for pool, spec in pools.items() if ":@" not in pool and reaches(spec.app)}
+    edited = None if fork.plan is None else parse_plan(fork.plan, ANY_SIZE)[0]
+    async with masking_errors(backend, source.id):
+        return problems_of(cut(records, fork, edited), fork, tools, limits)

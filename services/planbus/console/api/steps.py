@@ -1,8 +1,8 @@
 """A run and its steps, as the page shows them."""
 
 import time
-from collections import Counter
-from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,6 +12,8 @@ from msgspec import Struct
 from planbus.common.json_values import compact
 from planbus.common.text import preview
 from planbus.console.access import READER
+from planbus.console.api.confined import confined_pause
+from planbus.console.api.nodes import Node, Nodes
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, NotFound, Position, Routes, masked
@@ -20,19 +22,23 @@ from planbus.insight.critical_path import horizon
 from planbus.insight.explanation import Spending, spending
 from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
+from planbus.insight.pauses import waiting_for_pause
 from planbus.insight.spans import Span
+from planbus.insight.states import State
+from planbus.insight.timeline import Timeline
 from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
-from planbus_schemas.codes import Effect, RunStatus, StepStatus
-from planbus_schemas.messages import Progress
-from planbus_schemas.outcomes import Cost, Failure, RunError
+from planbus.triggers.chains import depth_of
+from planbus.triggers.firings import CAUSE
+from planbus_schemas.codes import Code, Effect, RunStatus, StepStatus
+from planbus_schemas.outcomes import Cost, RunError
 
 routes = Routes()
 
-_QUESTIONS, _ITEMS, _ATTEMPTS = 20, 20, 100
+_QUESTIONS, _ITEMS, _ATTEMPTS, _EARLIER = 20, 20, 100, 5
 _MAX_VALUE_LENGTH, _PREVIEW_LENGTH = 100_000, 10_000
 
 
@@ -52,28 +58,6 @@ def shown(mask: Mask, value: Any, *, whole: bool = False) -> Shown:
     return Shown(text[:_PREVIEW_LENGTH], len(text), True)
 
 
-class Node(Struct, kw_only=True, omit_defaults=True):
-    """A step with all its items, or an undo. `needs` are the steps that it waits for."""
-
-    step: str
-    tool: str
-    status: StepStatus
-    needs: list[str] = []
-    why: str = ""
-    attempts: int = 0
-    items: dict[StepStatus, int] | None = None
-    error: Failure | None = None
-    tolerated: bool = False
-    reused: bool = False
-    fallback: bool = False
-    undo: bool = False
-    #: A later version of the plan has taken its id.
-    retired: bool = False
-    child: str | None = None
-    wake_at: float | None = None
-    progress: Progress | None = None
-
-
 class Overview(Struct, kw_only=True):
     run_id: str
     trace_id: str
@@ -86,12 +70,21 @@ class Overview(Struct, kw_only=True):
     plan_version: int
     parent: str | None
     forked_from: str | None
+    retry_of: str | None
+    retried_as: str | None
+    thread: str | None
+    #: The name of the run trigger that started it.
+    trigger: str | None
+    #: The plan that came with it was rejected.
+    rejected: bool
     input: Shown
     principal: Shown
     result: Shown | None
     error: RunError | None
     #: The root cause, which may lie in another layer than the last error.
     failure: Finding | None
+    #: The pause that one of its requests waits for.
+    paused: Finding | None
     cost: Spending
     #: The first few, of `open_questions`.
     questions: list[OpenQuestion]
@@ -99,49 +92,40 @@ class Overview(Struct, kw_only=True):
     nodes: list[Node]
 
 
-class StepDetail(Struct, kw_only=True):
-    """Until they are `resolved`, the arguments are as the plan has them."""
+class Calls(Struct, kw_only=True):
+    """What a step did under one definition. Until they are `resolved`, the arguments are as in the plan."""
 
+    version: int
+    tool: str
+    arguments: Shown
+    resolved: bool
+    #: Its last calls, waits and questions, in order.
+    attempts: list[Span]
+
+
+class StepDetail(Calls, kw_only=True):
     node: Node
+    #: The step that it is an item of, and the step or item that it undoes.
     parent: str | None
+    undoes: str | None
+    #: The step in the graph that it belongs to.
+    root: str
+    undo: Node | None
     effect: Effect | None
     description: str
     definition: Shown
-    arguments: Shown
-    resolved: bool
+    #: If an approver has changed the arguments: what they were before, and who changed them.
+    planned: Shown | None
+    corrected_by: list[str]
+    #: The JSON Schema that the fact of a `wait` must fit.
+    fits: Shown | None
     result: Shown | None
     cost: Cost | None
     question: OpenQuestion | None
-    #: Its last calls, waits and questions, in order.
-    attempts: list[Span]
-    #: One page of its items that have the status asked for, of `matching`.
+    earlier: list[Calls]
+    #: One page of its items that are in the state asked for, of `matching`.
     items: list[Node]
     matching: int
-
-
-def _node(backend: Backend, run: Run, task: Task) -> Node:
-    items = task.fan_out.items if task.fan_out else None
-    sources: Iterable[Task] = (
-        [task.undoes.root] if task.undoes else () if task.parent else task.inputs.values()
-    )
-    return Node(
-        step=task.key,
-        tool=task.tool,
-        status=task.status,
-        needs=[source.key for source in sources if run.tasks.get(source.key) is source],
-        why=task.step.why,
-        attempts=task.attempts if items is None else sum(item.attempts for item in items),
-        items=None if items is None else dict(Counter(item.status for item in items)),
-        error=task.failure,
-        tolerated=task.tolerated,
-        reused=task.reused,
-        fallback=bool(task.fallback_index),
-        undo=task.undoes is not None,
-        retired=task.retired,
-        child=task.child_id,
-        wake_at=task.wake_at if task.status is StepStatus.DELAYED else None,
-        progress=backend.changes.progress(run.id, task.key, task.in_flight.at) if task.in_flight else None,
-    )
 
 
 @routes.get(f"{PAGE}/runs/{{run}}", READER)
@@ -154,6 +138,8 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
         state, root, mask = cached.run, cached.timeline.root, cached.mask
         given, end = state.submission, state.end
         seconds = horizon(cached.timeline, time.time()) - root.start if root else 0.0
+        error = end.error if end else state.stop.error if state.stop else None
+        retries = await backend.bus.indexes.retries_of([run]) if end and error else {}
         overview = Overview(
             run_id=run,
             trace_id=state.trace_id,
@@ -166,19 +152,33 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
             plan_version=state.version,
             parent=given.parent.run_id if given.parent else None,
             forked_from=given.fork.run_id if given.fork else None,
+            retry_of=given.retry_of,
+            retried_as=retries.get(run),
+            thread=given.thread.id if given.thread else None,
+            trigger=_trigger_of(state),
+            rejected=bool(error and error.code is Code.INVALID_PLAN and not state.planning.planned),
             input=shown(mask, given.input, whole=whole),
             principal=shown(mask, given.principal, whole=whole),
             result=shown(mask, end.answer, whole=whole) if end and not end.error else None,
-            error=end.error if end else state.stop.error if state.stop else None,
+            error=error,
             failure=root_cause(cached.family, run),
+            paused=waiting_for_pause(cached.family, run, time.time(), partial(confined_pause, backend)),
             cost=spending(cached.timeline, seconds),
             questions=[
                 opened(cached, each) for each in first_of(islice(state.questions.values(), _QUESTIONS))
             ],
             open_questions=len(state.questions),
-            nodes=[_node(backend, state, task) for task in state.tasks.values() if task.parent is None],
+            nodes=Nodes(backend, cached).graph(),
         )
         return masked(mask, overview)
+
+
+def _trigger_of(run: Run) -> str | None:
+    """A copy or a fork of a triggered run has the same input, and is no firing."""
+    cause = run.submission.input.get(CAUSE)
+    name = cause.get("name") if isinstance(cause, dict) else None
+    is_firing = run.id.startswith(f"{run.app}:{name}@") and depth_of(run.trace_id)
+    return name if is_firing and not (run.submission.fork or run.submission.parent) else None
 
 
 @routes.get(f"{PAGE}/runs/{{run}}/step", READER)
@@ -186,7 +186,7 @@ async def get_step(
     backend: Backend,
     run: str,
     step: str,
-    status: StepStatus | None = None,
+    status: State | None = None,
     offset: Position = 0,
     whole: bool = False,
 ) -> StepDetail:
@@ -195,27 +195,46 @@ async def get_step(
         state, mask = cached.run, cached.mask
         if (task := state.tasks.get(step)) is None:
             raise NotFound(f"The plan has no step {preview(step)} now. A later version may have dropped it.")
-        spec = visible_pools(state.submission.private, backend.bus.registry.pools).get(state.pool(task))
-        args, resolved = _arguments(state, task)
-        if spec and resolved:
-            mask.learn(spec.args, args)
-        items = [
-            item for item in (task.fan_out.items if task.fan_out else ()) if status in (None, item.status)
-        ]
+        pools, nodes = (
+            visible_pools(state.submission.private, backend.bus.registry.pools),
+            Nodes(backend, cached),
+        )
+
+        def calls_of(each: Task) -> Calls:
+            args, resolved = _arguments(state, each)
+            if resolved and (spec := pools.get(state.pool(each))):
+                mask.learn(spec.args, args)
+            return Calls(
+                version=each.version,
+                tool=each.tool,
+                arguments=shown(mask, args, whole=whole),
+                resolved=resolved,
+                attempts=_attempts(cached.timeline, each),
+            )
+
+        spec, calls = pools.get(state.pool(task)), calls_of(task)
+        all_items = task.fan_out.items if task.fan_out else ()
+        items = [item for item in all_items if status in (None, nodes.states.of(item))]
+        undo, wait = nodes.states.undos.get(task), task.step.wait
         has_result = task.took_effect or task.status in (StepStatus.SUCCEEDED, StepStatus.UNDONE)
         detail = StepDetail(
-            node=_node(backend, state, task),
+            **msgspec.structs.asdict(calls),
+            planned=calls_of(replace(task, corrections={})).arguments if task.correction else None,
+            corrected_by=_correctors(cached, task) if task.correction else [],
+            earlier=[calls_of(each) for each in _replaced_by(cached.timeline, task)],
+            node=nodes.of(task),
             parent=task.parent.key if task.parent else None,
+            undoes=task.undoes.key if task.undoes else None,
+            root=(task.undoes or task).root.key,
+            undo=nodes.of(undo) if undo else None,
+            fits=shown(mask, wait.until) if wait and wait.until is not None else None,
             effect=task.last_call.effect if task.last_call else spec.effect if spec else None,
             description=spec.description if spec else "",
             definition=shown(mask, msgspec.to_builtins(task.step), whole=whole),
-            arguments=shown(mask, args, whole=whole),
-            resolved=resolved,
             result=shown(mask, task.value, whole=whole) if has_result else None,
             cost=cached.timeline.costs.get(step),
             question=opened(cached, task.question) if task.question else None,
-            attempts=_attempts(cached, step),
-            items=[_node(backend, state, item) for item in items[offset : offset + _ITEMS]],
+            items=[nodes.of(item) for item in items[offset : offset + _ITEMS]],
             matching=len(items),
         )
         return masked(mask, detail)
@@ -223,7 +242,7 @@ async def get_step(
 
 def _arguments(run: Run, task: Task) -> tuple[dict[str, object], bool]:
     ready = task.last_call or all(source.released for source in task.inputs.values())
-    if ready and (task.parent or task.step.for_each is None):
+    if ready and not task.skipped and (task.parent or task.step.for_each is None):
         try:
             return run.args(task), True
         except BadReference:
@@ -231,9 +250,17 @@ def _arguments(run: Run, task: Task) -> tuple[dict[str, object], bool]:
     return task.template(task.fallback_index), False
 
 
-def _attempts(cached: CachedRun, step: str) -> list[Span]:
-    """Includes the attempts of an earlier definition, which often explain why the step was redefined."""
-    timeline = cached.timeline
-    step_spans = [span for span in timeline.spans.values() if span.name == step and span.layer is None]
-    spans = [span for step_span in step_spans for span in timeline.children.get(step_span.id, ())]
-    return [span for span in spans if span.step == step and span.layer][-_ATTEMPTS:]
+def _correctors(cached: CachedRun, task: Task) -> list[str]:
+    closings = (each.closed for each in cached.asked.values() if each.question.step == task.key)
+    return list(dict.fromkeys(closed.by for closed in closings if closed and closed.args and closed.by))
+
+
+def _attempts(timeline: Timeline, task: Task) -> list[Span]:
+    own = (span for span, each in timeline.tasks.items() if each is task)
+    return [span for parent in own for span in timeline.children.get(parent, ()) if span.layer][-_ATTEMPTS:]
+
+
+def _replaced_by(timeline: Timeline, task: Task) -> list[Task]:
+    """The last few tasks that had its key in earlier versions. They often explain why it was redefined."""
+    same_key = (each for span, each in timeline.tasks.items() if timeline.spans[span].name == task.key)
+    return [each for each in dict.fromkeys(same_key) if each.version < task.version][-_EARLIER:]

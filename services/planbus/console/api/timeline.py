@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any, cast
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from planbus.common.documents import yaml_text
 from planbus.console.access import READER
-from planbus.console.api.confined import confine_trigger
+from planbus.console.api.confined import confine_trigger, confined_pause
 from planbus.console.backend import Backend
 from planbus.console.changes import Changed
 from planbus.console.routing import PAGE, NotFound, Position, Routes, Sent, masked
@@ -90,7 +91,8 @@ async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Wat
         if (root := cached.timeline.root) is None:
             return Waterfall()
         now = horizon(cached.timeline, time.time())
-        builder = Rows(cached.family, critical_path(cached.family, run, now), now, fold=not unfold)
+        path, pause_of = critical_path(cached.family, run, now), partial(confined_pause, backend)
+        builder = Rows(cached.family, path, now, fold=not unfold, pause_of=pause_of)
         if not (rows := list(builder.under(run, root))):
             return Waterfall()
         axis = Axis(times := moments(rows, now), _COLUMNS)

@@ -1,26 +1,54 @@
 """What a dry run shows of a fork: what it reuses, what it runs, and which side effects that would repeat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from planbus.plans.context import ValidationContext
 from planbus.plans.references import BadReference
+from planbus.plans.validate import validate
 from planbus.runs.apply import apply
 from planbus.runs.forks.cut import Cut
+from planbus.runs.past import PastSteps
 from planbus.runs.side_effects import call_digest, name_of
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import ForkPreview, SideEffect
-from planbus_schemas.plans import Step
+from planbus_schemas.plans import Limits, Problem, Step
+from planbus_schemas.tools import ToolSpec
 
 
-def preview_of(made: Cut, submission: Submit) -> ForkPreview:
-    assert submission.fork
+def _begun(made: Cut, submission: Submit) -> Run:
+    """The fork as it will be when the router considers its plan."""
     run = Run("preview")
     apply(run, e.RunStarted(nonce="", submission=submission), 0.0)
     for event in made.reused:
         apply(run, event, 0.0)
+    return run
+
+
+def problems_of(
+    made: Cut, submission: Submit, tools: Mapping[str, ToolSpec], limits: Limits
+) -> list[Problem]:
+    """What validation finds in the fork's plan. The policy and the app's checks may still refuse it."""
+    if made.plan is None:
+        return []
+    run = _begun(made, submission)
+    context = ValidationContext(
+        run.app,
+        tools,
+        submission.input,
+        limits,
+        past=PastSteps(run),
+        succeeded_pools=run.calls.succeeded_pools,
+    )
+    return validate(made.plan, context)
+
+
+def preview_of(made: Cut, submission: Submit) -> ForkPreview:
+    assert submission.fork
+    run = _begun(made, submission)
     partial = [f"{key}[{index}]" for key, items in run.fork.items.items() for index in items]
     to_run = [step for step in made.plan.steps if step.id not in run.tasks] if made.plan else []
     names, reused = {step.id for step in to_run}, {*run.tasks, *partial}

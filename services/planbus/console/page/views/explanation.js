@@ -7,12 +7,6 @@ import { link } from "../route.js";
 import { counted, duration, ended, priced, some } from "../format.js";
 import { budget, meter } from "./budget.js";
 
-const PARTY_NAMES = {
-  planner: "the planner",
-  router: "the router",
-  executor: "an executor",
-  person: "a person",
-};
 const FAILURE_EVENTS = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
 const WARNING_EVENTS = ["retrying", "fell_back", "question_asked"];
 const [FIRST, LAST, SPENDERS] = [100, 300, 8];
@@ -20,6 +14,10 @@ const [FIRST, LAST, SPENDERS] = [100, 300, 8];
 const QUICK_SECONDS = 1;
 
 export const load = (route) => get(`${runPath(route.id)}/explanation`);
+
+const leadOf = ({ cause }) => (cause === "cancelled" ? "It was stopped by" : "The failure lay with");
+
+export const verdict = (failure) => `${leadOf(failure)} ${failure.who}`;
 
 export function draw(run, found) {
   const { failure, delay, seconds } = found;
@@ -29,12 +27,11 @@ export function draw(run, found) {
     "div.split",
     h(
       "div.card.panel",
-      failure &&
-        finding(failure.cause === "cancelled" ? "It was stopped by" : "The failure lay with", failure, run),
+      failure && finding(leadOf(failure), failure, run),
       delay &&
         (seconds >= QUICK_SECONDS || !ended(found.status)) &&
         !failure?.summary.includes(delay.summary) &&
-        finding(`${most} of the time lay with`, delay, run),
+        finding(delay.cause === "paused" ? "It waits for" : `${most} of the time lay with`, delay, run),
       found.skipped.length > 0 &&
         h("p", `It went on without optional steps that failed: ${some(found.skipped)}.`),
       found.story.length > 0 && section("Story", story(found.story, run)),
@@ -51,11 +48,11 @@ export function draw(run, found) {
 // The advice names commands as the terminal does, between backticks.
 const advice = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
-const finding = (lead, { layer, summary, evidence, advice: next, run_id: id, step }, run) =>
+const finding = (lead, { layer, who, summary, evidence, advice: next, run_id: id, step }, run) =>
   h(
     "section.finding",
     { class: `is-${layer}` },
-    h("h2", `${lead} `, h("em", PARTY_NAMES[layer])),
+    h("h2", `${lead} `, h("em", who)),
     fields(
       ["Cause", summary],
       ["Evidence", evidence.length > 0 && evidence.map((each) => h("p", each))],

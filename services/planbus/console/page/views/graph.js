@@ -1,18 +1,21 @@
 // The plan as a graph. A step with any number of items is one node.
 
 import { h } from "../dom.js";
-import { icon } from "../parts.js";
 import { refresh, replace } from "../route.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
-import { toolName } from "../format.js";
-import { bar, remarks } from "./step.js";
+import { action, bar, conditions, lookOf, reason, remarks, stateIcon, words } from "./states.js";
 
 const [WIDTH, HEIGHT, MARGIN, WIDEST] = [208, 52, 20, 1200];
 // Beyond these, laying out is slow, and nobody could read the result.
 const [MAX_NODES, MAX_EDGES] = [200, 400];
+// At this width or less, the panel is below the graph.
+const NARROW = 860;
 const ZOOMS = [0.25, 0.4, 0.55, 0.7, 0.85, 1, 1.25];
 const needs = (node) => node.needs ?? [];
+// The states that the icon and the colour alone do not tell apart from others.
+const SPELT_OUT = ["queued", "dispatched", "held", "skipped", "undoing", "undo_failed"];
 let last = { shape: "" };
+let zoomed = {};
 
 /** The edges, without those that others imply. A step's panel lists all of its dependencies. */
 function links(nodes) {
@@ -40,7 +43,7 @@ function placed(nodes) {
   if (shape === last.shape) return last;
   const downwards = laidOut(nodes, false);
   const wide = downwards.width > WIDEST && downwards.width > downwards.height;
-  return (last = { ...(wide ? laidOut(nodes, true) : downwards), shape, zoom: last.zoom });
+  return (last = { ...(wide ? laidOut(nodes, true) : downwards), shape });
 }
 
 /** Places are `along` the order of steps and `across` it, and only then turned into x and y. */
@@ -113,20 +116,28 @@ const viewport = () => document.querySelector(".graph");
 
 function fitting(plan, least) {
   const { clientWidth, clientHeight } = viewport() ?? {
-    clientWidth: innerWidth - 480,
+    clientWidth: innerWidth - (innerWidth > NARROW ? 480 : 26),
     clientHeight: innerHeight - 290,
   };
   const whole = Math.min(1, (clientWidth - 4) / plan.width, (clientHeight - 4) / plan.height);
   return Math.max(least, whole);
 }
 
-export function graph(nodes, selected, linkTo) {
+export function graph({ run_id: run, nodes }, selected, linkTo) {
   const plan = placed(nodes);
-  const zoom = plan.zoom ?? fitting(plan, 0.8);
+  if (zoomed.run !== run) zoomed = { run };
+  const zoom = zoomed.level ?? fitting(plan, 0.8);
   const statuses = new Map(nodes.map((node) => [node.step, node.status]));
-  const urgent = ["unknown", "waiting", "failed", "running"].map((name) =>
-    nodes.find((node) => node.status === name),
-  );
+  const urgent = [
+    "unknown",
+    "waiting",
+    "failed",
+    "undo_failed",
+    "held",
+    "undoing",
+    "running",
+    "dispatched",
+  ].map((name) => nodes.find((node) => node.status === name));
   const entry = statuses.has(selected) ? selected : (urgent.find(Boolean) ?? nodes[0]).step;
   const onkeydown = (event) => {
     const from = event.target.closest(".node")?.key;
@@ -148,7 +159,7 @@ export function graph(nodes, selected, linkTo) {
         "aria-label": label,
         title: `${label} (${key})`,
         "data-key": key,
-        onclick: () => ((last.zoom = to()), refresh()),
+        onclick: () => ((zoomed.level = to()), refresh()),
       },
       text,
     );
@@ -204,23 +215,26 @@ function box(node, { centre: [x, y] }, href, selected, entry) {
     height: `${HEIGHT}px`,
   };
   const notes = remarks(node);
+  const state = SPELT_OUT.includes(node.status) && words(node.status);
   return h(
     "a.node",
     {
       key: node.step,
       href,
       style,
-      class: `is-${node.status}${node.items ? " many" : ""}${node.retired ? " retired" : ""}`,
+      class: `is-${lookOf(node.status)}${node.items ? " many" : ""}${node.retired ? " retired" : ""}`,
       tabindex: entry ? 0 : -1,
-      title: [node.step, node.why].filter(Boolean).join(": "),
+      title: [node.step, node.why, action(node), conditions(node), reason(node)].filter(Boolean).join("\n"),
       "data-row": "follow",
       "aria-current": selected && "true",
-      "aria-label": [node.step, node.status, ...notes].join(", "),
+      "aria-label": [node.step, words(node.status), ...notes].join(", "),
     },
-    icon(node.status),
+    stateIcon(node.status),
     h("strong", node.step),
     h("span.note", notes[0]),
-    h("span.tool", node.progress?.message || toolName(node.tool)),
+    h("span.tool", node.progress?.message || action(node)),
+    node.when && h("span.when", "when"),
+    state && h("span.state", state),
     bar(node),
   );
 }

@@ -1,77 +1,90 @@
 // The plan as a graph or a list, beside the chosen step or else a summary of the run.
 
-import { get, runPath, unlessMissing } from "../api.js";
+import { get, may, me, runPath, unlessMissing } from "../api.js";
 import { h } from "../dom.js";
-import {
-  choices,
-  copier,
-  empty,
-  fields,
-  filter,
-  pager,
-  problem,
-  row,
-  section,
-  status,
-  table,
-} from "../parts.js";
+import { choices, copier, empty, fields, filter, pager, problem, row, section, table } from "../parts.js";
 import { link } from "../route.js";
 import { shown, shownByName } from "../values.js";
-import { counted, ended, number, toolName } from "../format.js";
+import { counted, ended, number } from "../format.js";
 import { budget } from "./budget.js";
+import { verdict } from "./explanation.js";
+import { correctFork, mayFork } from "./fork.js";
 import { drawable, graph, reveal } from "./graph.js";
-import { remarks, stepLink, stepPanel, tally } from "./step.js";
+import { reuseRun } from "./start.js";
+import { action, conditions, reason, remarks, stateTag, tally, words } from "./states.js";
+import { stepLink, stepPanel } from "./step.js";
 
 const ROWS = 100;
 
-export const drawn = reveal;
+export function drawn(route) {
+  reveal();
+  // On a small screen the panel is below the plan, where a choice would show nothing.
+  if (route.step) document.querySelector("aside.panel > header")?.scrollIntoView({ block: "nearest" });
+}
 
-export const load = (route) =>
-  route.step &&
-  get(`${runPath(route.id, "page")}/step`, {
-    step: route.step,
-    status: route.items,
-    offset: route.from,
-  }).catch(unlessMissing);
-
-export function draw(run, detail, route) {
-  const selected = detail?.parent ?? route.step;
-  const fits = drawable(run.nodes);
-  const listed = !fits || route.as === "list";
-  const counts = Object.entries(Object.groupBy(run.nodes, (node) => node.status)).map(([name, all]) => [
-    name,
-    all.length,
+export async function load(route, overview) {
+  const path = runPath(route.id, "page");
+  const query = { step: route.step, status: route.items, offset: route.from };
+  const [detail, submission] = await Promise.all([
+    route.step && get(`${path}/step`, query).catch(unlessMissing),
+    overview.then((run) => run.rejected && get(`${path}/submission`)),
   ]);
-  const body = () => (listed ? list(run.nodes, selected, route) : graph(run.nodes, selected, stepLink));
-  return h(
+  return { detail, submission };
+}
+
+export const draw = (run, { detail, submission }, route) =>
+  h(
     "div.split",
-    h(
-      "div.card.canvas",
-      h(
-        "div.toolbar",
-        h("span.tally", tally(Object.fromEntries(counts))),
-        listed && filter(route, "find", "Filter by step, tool or status", { skip: "" }),
-        fits
-          ? choices("Show the plan as", "as", route.as, [
-              ["", "Graph"],
-              ["list", "List"],
-            ])
-          : h("span.soft", "Too large to draw"),
-      ),
-      run.nodes.length
-        ? body()
-        : empty(
-            run.error
-              ? "No plan was accepted"
-              : ended(run.status)
-                ? "This run needed no step"
-                : "There is no plan yet",
-          ),
-    ),
+    submission?.plan ? rejected(run, submission) : canvas(run, detail?.root ?? route.step, route),
     h(
       "aside.card.panel",
       { key: route.step ?? "", "aria-label": "Details" },
       detail ? stepPanel(run, detail, route) : summary(run),
+    ),
+  );
+
+function canvas(run, selected, route) {
+  const fits = drawable(run.nodes);
+  const listed = !fits || route.as === "list";
+  const body = () => (listed ? list(run.nodes, selected, route) : graph(run, selected, stepLink));
+  return h(
+    "div.card.canvas",
+    h(
+      "div.toolbar",
+      tally(run.nodes),
+      listed && filter(route, "find", "Filter by step, tool or status", { skip: "" }),
+      fits
+        ? choices("Show the plan as", "as", route.as, [
+            ["", "Graph"],
+            ["list", "List"],
+          ])
+        : h("span.soft", "Too large to draw"),
+    ),
+    run.nodes.length ? body() : empty(whyNoSteps(run)),
+  );
+}
+
+function whyNoSteps(run) {
+  if (run.error && !run.plan_version) return "No plan was accepted";
+  return ended(run.status) ? "This run needed no step" : "There is no plan yet";
+}
+
+function rejected(run, submission) {
+  const correct = run.forked_from
+    ? submission.fork && mayFork(run) && (() => correctFork(run, submission))
+    : may("client") && (() => reuseRun(run.run_id));
+  return h(
+    "div.card.panel",
+    { key: "rejected" },
+    h(
+      "header",
+      h("h2", "The rejected plan"),
+      correct && !me.goals_only && h("button.primary", { onclick: correct }, "Correct the plan…"),
+    ),
+    h(
+      "div.block.tall",
+      copier("the plan", () => submission.plan),
+      h("pre", h("code", submission.plan)),
     ),
   );
 }
@@ -79,14 +92,14 @@ export function draw(run, detail, route) {
 function list(nodes, selected, route) {
   const sought = (route.find ?? "").toLowerCase();
   const found = nodes.filter((node) =>
-    `${node.step} ${node.tool} ${node.status}`.toLowerCase().includes(sought),
+    `${node.step} ${action(node)} ${words(node.status)}`.toLowerCase().includes(sought),
   );
   const skip = Number(route.skip) || 0;
   const line = (node) =>
     row(
       node.step,
       node.step === selected,
-      h("td", status(node.status)),
+      h("td", stateTag(node.status)),
       h(
         "td.id",
         h(
@@ -99,12 +112,15 @@ function list(nodes, selected, route) {
           node.step,
         ),
       ),
-      h("td.id.soft", toolName(node.tool)),
-      h("td.soft", [...remarks(node), node.error?.message ?? node.why].filter(Boolean).join(" · ")),
+      h("td.id.soft", action(node)),
+      h(
+        "td.soft",
+        h("span", [...remarks(node), reason(node) ?? node.why, conditions(node)].filter(Boolean).join(" · ")),
+      ),
     );
   return h(
     "div.scrolls",
-    table("steps", ["Status", "Step", "Tool", "Note"], found.slice(skip, skip + ROWS).map(line)),
+    table("plan", ["Status", "Step", "Tool", "Note"], found.slice(skip, skip + ROWS).map(line)),
     !found.length && empty(`None of ${counted(nodes.length, "step")} matches`),
     pager("skip", skip, ROWS, found.length),
   );
@@ -114,10 +130,10 @@ function summary(run) {
   const whole = (name) => async () => (await get(runPath(run.run_id, "page"), { whole: true }))[name];
   const given = (name, label) => run[name].size > 2 && section(label, shownByName(run[name], whole(name)));
   return [
-    run.error &&
+    run.failure &&
       section(
         run.stopping ? "Why it is stopping" : "How it ended",
-        problem(`${run.error.code}, in the ${run.error.layer} layer`, run.error.message),
+        problem(verdict(run.failure), `${run.error.code}: ${run.error.message}`),
       ),
     run.result && section("Answer", shown(run.result, whole("result"))),
     run.goal?.length > 100 && section("Goal", h("p.prose", run.goal)),

@@ -1,14 +1,15 @@
 // One run: its heading, what it needs or what went wrong, and its tabs.
 
-import { get, may, me, post, runPath, signer } from "../api.js";
-import { dialog, form, labelled, toast } from "../dialog.js";
+import { get, may, runPath } from "../api.js";
 import { h } from "../dom.js";
+import { brief } from "../json.js";
 import { copier, icon, runLink, status, tag, time } from "../parts.js";
 import { headline, kindTag, review } from "../question.js";
-import { changed, link, refresh } from "../route.js";
+import { changed, link } from "../route.js";
 import { counted, duration, ended, priced } from "../format.js";
+import { cancelRun, deleteRun, retryRun } from "./actions.js";
 import * as explanation from "./explanation.js";
-import { forkRun } from "./fork.js";
+import { forkRun, mayFork } from "./fork.js";
 import * as plan from "./plan.js";
 import { reuseRun } from "./start.js";
 import * as versions from "./versions.js";
@@ -23,14 +24,15 @@ const TABS = new Map([
 const QUESTIONS_SHOWN = 3;
 const tabOf = (route) => (TABS.get(route.tab) ?? TABS.get(""))[1];
 
-export const title = ({ run }) => run.goal || run.run_id;
+export const title = ({ run }) => [kindOf(run), run.goal || run.run_id].filter(Boolean).join(": ");
 export const concerns = ({ runs, more }, route) => more || runs.includes(route.id);
 // An unfinished run is polled: its clock advances, and its children's records cause no notification for it.
 export const pause = ({ run }) => (ended(run.status) ? 30_000 : run.status === "waiting" ? 5000 : 1000);
 export const drawn = (route) => tabOf(route).drawn?.(route);
 
 export async function load(route) {
-  const [run, part] = await Promise.all([get(runPath(route.id ?? " ", "page")), tabOf(route).load(route)]);
+  const overview = get(runPath(route.id ?? " ", "page"));
+  const [run, part] = await Promise.all([overview, tabOf(route).load(route, overview)]);
   return { run, part };
 }
 
@@ -48,23 +50,30 @@ export function draw({ run, part }, route) {
     );
   return [
     heading(run, route),
-    h("div.alerts", failure(run), questions(run)),
+    h("div.alerts", findings(run), questions(run)),
     h("nav.tabs", { "aria-label": "Parts of the run" }, [...TABS].map(tab)),
     h("div.tab", { key: route.tab ?? "" }, tabOf(route).draw(run, part, route)),
   ];
 }
 
+const kindOf = (run) => (run.retry_of ? "Retry" : run.forked_from && "Fork");
+
 function heading(run, route) {
+  const tenant = run.principal.value?.tenant;
   const facts = [
     [h("span.id", run.run_id), copier("the run's id", () => run.run_id)],
     run.started_at
       ? h("a.soft", { href: link("runs", { app: run.app }) }, run.app)
       : "No router has seen it yet",
+    tenant != null && `tenant ${typeof tenant === "string" ? tenant : brief(tenant)}`,
     run.started_at && ["started ", time(run.started_at)],
     run.started_at && duration(run.seconds),
     priced(run.cost.total),
     run.parent && ["child of ", runLink(run.parent)],
-    run.forked_from && ["fork of ", runLink(run.forked_from)],
+    run.forked_from && [`${kindOf(run).toLowerCase()} of `, runLink(run.forked_from)],
+    run.retried_as && ["retried as ", runLink(run.retried_as)],
+    run.thread && ["thread ", h("a.id", { href: link("thread", { id: run.thread }) }, run.thread)],
+    run.trigger && ["trigger ", h("a.id", { href: link("triggers") }, run.trigger)],
   ];
   return h(
     "header.heading",
@@ -73,6 +82,7 @@ function heading(run, route) {
       h(
         "div.title",
         run.stopping ? status("running", "stopping") : status(run.status),
+        kindOf(run) && tag(kindOf(run), "planner"),
         h("h1", { title: run.goal?.slice(0, 1000) }, run.goal || `Run ${run.run_id}`),
       ),
       h(
@@ -80,41 +90,47 @@ function heading(run, route) {
         facts.filter(Boolean).map((fact) => h("li", fact)),
       ),
     ),
-    run.started_at &&
-      may("client") &&
-      !(run.parent || run.forked_from) &&
-      h("button", { key: "reuse", onclick: () => reuseRun(run.run_id) }, "New run like this…"),
-    run.started_at &&
-      may("client") &&
-      (!me.name || run.principal.value?.user === me.name) &&
-      h("button", { key: "fork", "data-key": "f", onclick: () => forkRun(run, route.step) }, "Fork…"),
-    !ended(run.status) &&
-      may("client") &&
-      h("button.danger", { key: "cancel", "data-key": "c", onclick: () => cancelRun(run) }, "Cancel…"),
+    h("div.actions", actions(run, route)),
   );
 }
 
-function failure({ failure: found, error, run_id: own }) {
-  if (!error) return null;
-  const {
-    cause,
-    layer,
-    summary,
-    step,
-    run_id: id,
-  } = found ?? { ...error, cause: error.code, summary: error.message, run_id: own };
-  const look = cause === "cancelled" ? "cancelled" : "failed";
+function actions(run, route) {
+  const button = (selector, text, onclick, key) => h(selector, { key: text, "data-key": key, onclick }, text);
+  const over = ended(run.status);
+  // A thread goes on with its next message, and a child run is retried with its top run.
+  const retryable = over && run.error && !(run.retried_as || run.rejected || run.thread || run.parent);
+  return [
+    retryable && may("admin") && button("button", "Retry…", () => retryRun(run)),
+    run.started_at &&
+      may("client") &&
+      !(run.parent || run.forked_from) &&
+      button("button", "New run like this…", () => reuseRun(run.run_id)),
+    run.started_at &&
+      mayFork(run) &&
+      button("button", "Fork…", () => forkRun(run, { before: route.step?.replace(/^undo:/, "") }), "f"),
+    !over && may("client") && button("button.danger", "Cancel…", () => cancelRun(run), "c"),
+    over && may("admin") && button("button.danger", "Delete…", () => deleteRun(run)),
+  ];
+}
+
+function alert({ cause, layer, who, summary, step, run_id: id }, look, run) {
   return h(
     "div.alert",
-    { key: "failure", class: `is-${look}` },
+    { key: look, class: `is-${look}` },
     icon(look),
-    tag(layer, layer),
+    cause !== "paused" && tag(who, layer),
     h("strong.id", cause),
     h("span.says", { title: summary }, summary),
-    (step || id !== own) && h("a", { href: link("run", { id, step }) }, step ? `Step ${step}` : "Child run"),
+    (step || id !== run.run_id) &&
+      h("a", { href: link("run", { id, step }) }, step ? `Step ${step}` : "Child run"),
     h("a", { href: changed({ tab: "explanation" }) }, "Why?"),
   );
 }
+
+const findings = ({ failure, paused, ...run }) => [
+  failure && alert(failure, failure.cause === "cancelled" ? "cancelled" : "failed", run),
+  paused && alert(paused, "waiting", run),
+];
 
 function questions(run) {
   const line = (question) =>
@@ -132,27 +148,4 @@ function questions(run) {
     run.questions.slice(0, QUESTIONS_SHOWN).map(line),
     rest > 0 && h("a.rest", { href: link("inbox") }, `${counted(rest, "more question")} in the inbox`),
   ];
-}
-
-function cancelRun(run) {
-  const reason = h("input", { type: "text", autofocus: true });
-  dialog("Cancel this run?", (close) =>
-    form(
-      `Cancelling run ${run.run_id}`,
-      async () => {
-        await post(`${runPath(run.run_id)}/cancel`, { reason: reason.value, by: signer() });
-        close();
-        toast(`The cancellation of run ${run.run_id} is stored.`);
-        refresh();
-      },
-      [
-        h(
-          "p",
-          "No further step starts, and finished steps that have an undo are undone. A call that is under way may still take effect.",
-        ),
-        labelled(["Reason", h("span.soft", " (optional)")], reason),
-      ],
-      h("button.danger", "Cancel the run"),
-    ),
-  );
 }

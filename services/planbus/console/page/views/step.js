@@ -2,66 +2,21 @@
 
 import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
-import { choices, effect, fields, icon, pager, problem, runLink, section, status } from "../parts.js";
+import { choices, effect, fields, icon, pager, problem, runLink, section } from "../parts.js";
 import { headline, review } from "../question.js";
 import { changed } from "../route.js";
-import { shown, shownByName } from "../values.js";
-import { duration, now, number, priced, relative, spaced, toolName } from "../format.js";
+import { block, shown, shownByName } from "../values.js";
+import { duration, now, priced, relative, spaced, toolName } from "../format.js";
+import { ordered, progress, reason, remarks, stateIcon, stateTag, waitsFor, words } from "./states.js";
 
-const ORDER = [
-  "succeeded",
-  "undone",
-  "failed",
-  "unknown",
-  "waiting",
-  "running",
-  "delayed",
-  "cancelled",
-  "skipped",
-  "pending",
-];
 const ITEMS = 20;
+const KINDS = {
+  "@prompt": { kind: "A prompt to the small model", title: "Prompt", name: "prompt" },
+  "@wait": { kind: "A wait for a fact", title: "Fact", name: "fact" },
+};
 const FAULTLESS = ["ok", "reused", "skipped", "asked", "approved", "answered"];
 const CUT_SHORT = ["void", "withdrawn", "cancelled", "abandoned", "outdated"];
-const ordered = (counts) => ORDER.filter((name) => counts[name]).map((name) => [name, counts[name]]);
 export const stepLink = (step) => changed({ step, items: "", from: "" });
-
-export const tally = (counts) =>
-  ordered(counts).map(([name, count]) => status(name, `${number(count)} ${name}`));
-
-const progress = (counts) =>
-  h(
-    "span.progress",
-    ordered(counts).map(([name, count]) =>
-      h("i", { key: name, class: `is-${name}`, style: { "flex-grow": count } }),
-    ),
-  );
-
-/** The progress bar of a step's items, or of the progress that its call reports. */
-export function bar({ items, progress: word }) {
-  if (items) return progress(items);
-  const share = word?.total > 0 && word.done != null && Math.min(Math.max(word.done / word.total, 0), 1);
-  return share !== false && progress({ running: share * 1000, pending: (1 - share) * 1000 });
-}
-
-/** What is worth knowing at a glance, the most pressing first. */
-export function remarks(node) {
-  const total = node.items && Object.values(node.items).reduce((sum, count) => sum + count, 0);
-  return [
-    node.items && `${number(node.items.succeeded ?? 0)}/${number(total)}`,
-    node.progress?.done != null &&
-      [node.progress.done, node.progress.total]
-        .filter((it) => it != null)
-        .map(number)
-        .join("/"),
-    node.wake_at && node.wake_at > now() + 5 && relative(node.wake_at),
-    node.tolerated && "optional",
-    node.fallback && "fallback",
-    node.reused && "reused",
-    node.retired && "replaced",
-    !node.items && node.attempts > 1 && `${node.attempts} attempts`,
-  ].filter(Boolean);
-}
 
 export function stepPanel(run, detail, route) {
   const close = h(
@@ -71,58 +26,138 @@ export function stepPanel(run, detail, route) {
   );
   if (detail.missing) return [h("header", h("h2.id", route.step), close), h("p.soft", detail.missing)];
   const { node, question } = detail;
-  const whole = (name) => async () =>
-    (await get(`${runPath(run.run_id, "page")}/step`, { step: node.step, whole: true }))[name];
-  const steps = (keys) =>
-    keys?.length > 0 &&
-    keys.map((key, index) => [index > 0 && ", ", h("a.id", { href: stepLink(key) }, key)]);
+  const whole = (pick) => () =>
+    get(`${runPath(run.run_id, "page")}/step`, { step: node.step, whole: true }).then(pick);
+  const steps = (...keys) =>
+    keys[0] && keys.map((key, index) => [index > 0 && ", ", h("a.id", { href: stepLink(key) }, key)]);
+  const tool = [
+    h("span.id", { title: detail.description }, toolName(node.tool)),
+    " ",
+    !node.child && effect(detail.effect),
+  ];
   return [
-    h("header", h("h2.id", node.step), status(node.status), close),
+    h("header", h("h2.id", node.step), stateTag(node.status), close),
     node.why && h("p.why", node.why),
     fields(
-      [
-        "Tool",
-        [
-          h("span.id", { title: detail.description }, toolName(node.tool)),
-          " ",
-          !node.child && effect(detail.effect),
-        ],
-      ],
-      ["Item of", detail.parent && steps([detail.parent])],
-      ["After", steps(node.needs)],
+      Object.hasOwn(KINDS, node.tool) ? ["Kind", KINDS[node.tool].kind] : ["Tool", tool],
+      ["Item of", steps(detail.parent)],
+      ["Undoes", steps(detail.undoes)],
+      ["After", steps(...(node.needs ?? []))],
+      ["When", node.when?.map((each) => h("p.id", each))],
+      ["Skipped", node.skipped && `as ${node.skipped}`],
+      ...(node.hold ? holding(node.hold) : []),
+      ["Undo", detail.undo && [steps(detail.undo.step), " ", stateTag(detail.undo.status)]],
       ["Child run", node.child && runLink(node.child)],
       ["Progress", node.progress?.message],
+      ["Corrected by", detail.corrected_by.join(", ")],
       ["Cost", priced(detail.cost)],
-      ["Note", remarks({ ...node, items: null, attempts: 0 }).join(", ")],
+      ["Note", remarks({ ...node, items: null, hold: null, corrected: false, attempts: 0 }).join(", ")],
     ),
     node.error && problem(node.error.code, node.error.message),
     question && h("button.primary.asks", { onclick: () => review(question) }, `${headline(question)}…`),
     node.items && items(detail, route),
-    section(
-      detail.resolved ? "Arguments" : "Arguments, as planned",
-      shownByName(detail.arguments, whole("arguments")),
+    detail.planned
+      ? correction(detail, whole)
+      : given(
+          detail,
+          whole((it) => it.arguments),
+        ),
+    detail.fits &&
+      section(
+        "Its value must fit",
+        shown(
+          detail.fits,
+          whole((it) => it.fits),
+        ),
+      ),
+    detail.result &&
+      section(
+        "Result",
+        shown(
+          detail.result,
+          whole((it) => it.result),
+        ),
+      ),
+    attempts(detail),
+    h(
+      "details",
+      h("summary", "Definition"),
+      shown(
+        detail.definition,
+        whole((it) => it.definition),
+      ),
     ),
-    detail.result && section("Result", shown(detail.result, whole("result"))),
-    detail.attempts.length > 0 && section("Attempts", h("ol.attempts", detail.attempts.map(attempt))),
-    h("details", h("summary", "Definition"), shown(detail.definition, whole("definition"))),
+    detail.earlier
+      .map((calls, index) =>
+        earlier(
+          calls,
+          whole((it) => it.earlier[index].arguments),
+        ),
+      )
+      .reverse(),
   ];
 }
 
+const moment = (at) => at && [new Date(at * 1000).toLocaleString(), h("span.soft", ` (${relative(at)})`)];
+
+const holding = (hold) => [
+  ["Waits for", waitsFor(hold)],
+  ["Paused by", hold.pause && [hold.pause.by, hold.pause.reason].filter(Boolean).join(": ")],
+  ["Since", moment(hold.since)],
+  ["Until", moment(hold.until) || (hold.kind === "fact" && "no timeout of its own")],
+];
+
+/** What a call is given. A prompt and a wait have one text in place of arguments. */
+function given({ tool, arguments: values, resolved }, whole) {
+  const { title = "Arguments", name } = Object.hasOwn(KINDS, tool) ? KINDS[tool] : {};
+  return section(
+    resolved ? title : `${title}, as planned`,
+    name && !values.cut ? block(values.value[name]) : shownByName(values, whole),
+  );
+}
+
+/** Until its call has been made, a correction may still need another person's approval. */
+const correction = ({ node, arguments: values, planned }, whole) => [
+  section(
+    `Arguments, as ${node.attempts || node.reused ? "approved" : "corrected"}`,
+    shownByName(
+      values,
+      whole((it) => it.arguments),
+    ),
+  ),
+  section(
+    "Arguments, as planned",
+    shownByName(
+      planned,
+      whole((it) => it.planned),
+    ),
+  ),
+];
+
+const attempts = ({ attempts: spans }) =>
+  spans.length > 0 && section("Attempts", h("ol.attempts", spans.map(attempt)));
+
+const earlier = (calls, whole) =>
+  h(
+    "section.earlier",
+    { key: calls.version, "aria-label": `In version ${calls.version}` },
+    h("h3", `Before a revision: as in version ${calls.version}, with `, h("span.id", toolName(calls.tool))),
+    given(calls, whole),
+    attempts(calls),
+  );
+
 function items({ node, items: page, matching }, route) {
-  const options = [
-    ["", "All"],
-    ...ordered(node.items).map(([name, count]) => [name, `${number(count)} ${name}`]),
-  ];
+  const options = [["", "All"], ...ordered(node.items).map(([state, , text]) => [state, text])];
   const item = (each) =>
     h(
       "li",
       { key: each.step },
       h(
         "a",
-        { href: stepLink(each.step), "aria-label": `${each.step}, ${each.status}` },
-        icon(each.status),
+        { href: stepLink(each.step), "aria-label": `${each.step}, ${words(each.status)}` },
+        stateIcon(each.status),
         h("span.id", each.step.slice(node.step.length)),
-        each.error && h("span.soft", each.error.message),
+        reason(each) && h("span.soft", reason(each)),
       ),
     );
   return section(
@@ -153,6 +188,7 @@ function attempt(span) {
             : "succeeded";
   const said = [
     outcome && outcome !== "ok" && spaced(outcome),
+    kind === "prompt" && span.detail.split(",")[0],
     span.agent && `by ${span.agent}`,
     priced(span.cost),
   ];
