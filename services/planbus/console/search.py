@@ -84,7 +84,8 @@ def _details_of(run_id: str, origin: Submit | Post) -> Details:
     name = cause.get("name") if isinstance(cause := origin.input.get(CAUSE), dict) else None
     # Anyone may give an input of that name, but a firing's id also says whose it is.
     trigger = name if isinstance(name, str) and run_id.startswith(f"{origin.app}:{name}@") else None
-    source, thread = origin.fork and origin.fork.run_id, origin.thread and origin.thread.id
+    source = origin.fork.run_id if origin.fork else None
+    thread = origin.thread.id if origin.thread else None
     return Details(source, thread, trigger, goal, input)
 
 
