@@ -1,6 +1,6 @@
 // The dialog that starts a run, and how any run is started from the page.
 
-import { get, me, post, runPath, stored } from "../api.js";
+import { get, me, newId, post, runPath, stored } from "../api.js";
 import { dialog, form, labelled, notify } from "../dialog.js";
 import { h } from "../dom.js";
 import { isObject, typed } from "../json.js";
@@ -14,11 +14,6 @@ const PLAN_HINT =
 
 export const codeField = (rows, placeholder) =>
   h("textarea.code", { rows, placeholder, spellcheck: "false" });
-
-const newId = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
-    "",
-  );
 
 /**
  * Gives a function that starts one run however often it is called, since it names the run itself.
