@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
 from planbus.common.text import preview
 from planbus.console.access import READER
-from planbus.console.api.confined import confine_event
+from planbus.console.api.confined import confine_event, confined_pause
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
@@ -30,7 +31,6 @@ from planbus.runs.views import report_of
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Report, Summary
-from planbus_schemas.stored import Pause
 
 routes = Routes()
 
@@ -167,17 +167,9 @@ async def get_run(backend: Backend, run: str) -> Report:
 @routes.get(f"{STABLE}/runs/{{run}}/explanation", READER)
 async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
-
-    def pause_of(pool: str) -> Pause | None:
-        pause = backend.bus.registry.pause_of(pool)
-        # An operator's reason may well name another tenant.
-        if pause and backend.caller.identity.confined:
-            return msgspec.structs.replace(pause, by="an operator", reason="")
-        return pause
-
     async with backend.open_run(run, family=lambda _: True) as cached:
         await backend.bus.registry.refresh()
-        found = explain(cached.family, run, time.time(), pause_of)
+        found = explain(cached.family, run, time.time(), partial(confined_pause, backend))
         with display.masking_with(cached.mask):
             story = story_of(run, cached.records, everything=False)
         return masked(cached.mask, Explained(**msgspec.structs.asdict(found), story=story))
