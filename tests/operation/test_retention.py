@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from planbus import App, PlanbusError, SyncContext
+from planbus import App, Context, PlanbusError, SyncContext
 from planbus.client.submit import submit
 from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
@@ -238,6 +238,29 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         assert [wanted.id.encode() in each.data for each in await stored(bus, "call")] == [True]
     async with app.serve():
         assert (await wanted.result(30)).answer == "a"
+
+
+async def test_the_call_that_cancels_a_tools_work_waits_for_its_executor(client, app):
+    bus = client._bus
+
+    @app.tool(effect="write")
+    async def delegate(ctx: Context) -> str:
+        app.did.append("cancelled" if ctx.cancelled else "started")
+        return "" if ctx.cancelled else await ctx.ask("Which one?")
+
+    # As for a remote agent, whose task goes on while its question is open.
+    definition_of(app).tools["delegate"].spec.cancels = True
+    async with app.serve():
+        run = await client.submit(plan=chain("delegate"))
+        await question_of(run, "clarification")
+    async with App("other").serve():
+        await run.cancel()
+        await run.result(30)
+        await eventually(lambda: stored(bus, "call"))
+        await Maintenance(bus, ClusterView(bus), lambda _: True)._clean_queues()
+        assert len(await stored(bus, "call")) == 1
+    async with app.serve():
+        await eventually(lambda: app.did == ["started", "cancelled"])
 
 
 async def test_a_router_resumed_after_a_pause_may_erase_a_run_of_which_nothing_is_left(client):

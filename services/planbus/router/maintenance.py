@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from planbus.history.reader import History
 from planbus.router.cluster_view import ClusterView
+from planbus.router.core.commands import cancel_id
 from planbus.router.erasure.eraser import resume_due
 from planbus.router.history_trimmer import HistoryTrimmer
 from planbus.router.memory import replay_if_safe
@@ -150,7 +151,7 @@ class Maintenance:
         count, served = 0, {pool for agent in self._cluster.roster.alive() for pool in agent.serves}
         pause_of = self._bus.registry.pause_of
         for pool in (queue for queue in queues if queue not in served or pause_of(queue)):
-            awaited: dict[str, set[str] | None] = {}
+            by_run: dict[str, set[str] | None] = {}
             # Only up to `last_seq`: a request that was stored after its log was read would look unwanted.
             async for seq, fields in self._bus.calls.queued(pool, up_to=last_seq):
                 if not pause_of(pool) and any(pool in agent.serves for agent in self._cluster.roster.alive()):
@@ -158,21 +159,23 @@ class Maintenance:
                 run_id, request = fields.get("run_id"), fields.get("id")
                 if fields.get("v") != VERSION or not (isinstance(run_id, str) and isinstance(request, str)):
                     continue
-                if run_id not in awaited:
-                    awaited = {} if len(awaited) > _REMEMBERED_RUNS else awaited
-                    awaited[run_id] = await self._awaited(run_id)
-                if (wanted := awaited[run_id]) is not None and request not in wanted:
+                if run_id not in by_run:
+                    by_run = {} if len(by_run) > _REMEMBERED_RUNS else by_run
+                    by_run[run_id] = await self._wanted_requests(run_id)
+                if (wanted := by_run[run_id]) is not None and request not in wanted:
                     count += await self._bus.calls.delete(seq)
         return count
 
-    async def _awaited(self, run_id: str) -> set[str] | None:
-        """The ids of the requests whose replies the run still awaits, or None if that is not known."""
+    async def _wanted_requests(self, run_id: str) -> set[str] | None:
+        """The ids of the run's requests that are still to be delivered, or None if that is not known."""
         history = History(self._bus.log, run_id)
         with contextlib.suppress(UnreadableLog):
             if await replay_if_safe(self._bus, history):
                 run, consult = history.run, history.run.planning.consult
                 fills = (fill.event.request for fill in run.waits.of(Fill).values())
-                return {*run.calls.in_flight, *fills, *([consult.request] if consult else [])}
+                last_calls = (task.last_call for task in run.tasks.values())
+                cancels = (cancel_id(call) for call in last_calls if call and call.cancels)
+                return {*run.calls.in_flight, *fills, *cancels, *([consult.request] if consult else [])}
         status = (await self._bus.log.head(run_id))[1]
         return set() if status and status.ended and history.shared.memory else None
 

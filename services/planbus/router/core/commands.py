@@ -347,13 +347,18 @@ def _ask_model(event: e.Filling) -> Send:
     return Send(event.pool, Consult(id=event.request, rate=event.rate), event.concurrency, event.quotas)
 
 
+def cancel_id(call: e.Dispatched) -> str:
+    """The id of the call that stops what this one has left going."""
+    return f"{call.call}-cancel"
+
+
 def _cancel_calls(run: Run, tasks: Iterable[Task | None], limits: Limits) -> Iterator[Send]:
     for task in tasks:
         if task and (last := task.last_call) and last.cancels and last.pool == run.pool(task):
             # As a side effect, so that it is queued and claimed whatever the tool is.
             call = msgspec.structs.replace(
                 _call(run, InFlightCall(last, task, run.started_at), limits),
-                id=f"{last.call}-cancel",
+                id=cancel_id(last),
                 cancel=True,
                 effect="irreversible",
                 idempotent=False,
