@@ -10,6 +10,7 @@ from planbus import App
 from planbus.client.client import Client
 from planbus.history.reader import History
 from planbus.router import processor
+from planbus.router.accounting import Auditor
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core import results
 from planbus.router.core.decide import Arrival
@@ -171,6 +172,27 @@ async def test_a_router_adds_partitions_that_all_others_then_pull(bus, monkeypat
     config = (await bus.js.api(f"STREAM.INFO.{inbox}"))["config"]
     await bus.js.api(f"STREAM.UPDATE.{inbox}", config | {"subject_transform": transform(bus.subjects, 12)})
     assert await bus.inbox.review_partitions() == 24
+
+
+async def test_a_routers_periodic_work_goes_on_after_an_unexpected_error(bus, monkeypatch):
+    monkeypatch.setattr("planbus.router.partitions._REVIEW_SECONDS", 0.01)
+    monkeypatch.setattr("planbus.router.accounting._AUDIT_SECONDS", 0.01)
+    monkeypatch.setattr("planbus.router.scheduler._SEARCH_SECONDS", 0.01)
+    monkeypatch.setattr("planbus.router.scheduler._TICK_SECONDS", 0.01)
+    tries = dict.fromkeys(["review_partitions", "audit", "queues"], 0)
+
+    def break_method(owner, name):
+        async def broken(*_):
+            tries[name] += 1
+            raise KeyError(name)
+
+        monkeypatch.setattr(owner, name, broken)
+
+    async with Router(bus).running():
+        break_method(type(bus.inbox), "review_partitions")
+        break_method(Auditor, "audit")
+        break_method(type(bus.calls.held), "queues")
+        await eventually(lambda: min(tries.values()) >= 2)
 
 
 @pytest.mark.parametrize("text", ["4", "65", "many", "16.0"])

@@ -17,12 +17,12 @@ from planbus.history.reader import History
 from planbus.policy.budgets import NO_BALANCES, Balances, Cap, Window
 from planbus.policy.ledger import Ledger, window_at
 from planbus.policy.policy import Policy
+from planbus.router.background import retried
 from planbus.router.core.balances import still_fits
 from planbus.router.usage_entries import entry_of, raised, settled
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_schemas.budgets import RunUsage
-from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import Cost
 
@@ -196,15 +196,13 @@ class Auditor:
         tidied_at = time.monotonic()
         while True:
             await asyncio.sleep(_AUDIT_SECONDS)
-            try:
+            with retried(log, "The audit of reservations"):
                 await self.audit()
                 if time.monotonic() > tidied_at + _TIDY_SECONDS:
                     tidied_at = time.monotonic()
                     self._view.forget_ended_windows()
                     if is_preferred():
                         await self._bus.usage.remove_before(time.time() - KEPT_DAYS * 86_400)
-            except PlanbusError as error:
-                log.warning("The audit of reservations failed and will be retried: %s", error)
 
     async def audit(self) -> None:
         bus, view, old = self._bus, self._view, time.time() - _AUDIT_SECONDS

@@ -5,10 +5,10 @@ import contextlib
 import logging
 import math
 import time
-import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from planbus.history.reader import History
+from planbus.router.background import partition_for, retried
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import cancel_id
 from planbus.router.erasure.eraser import resume_due
@@ -21,10 +21,9 @@ from planbus_bus.stores.admission import ADMISSION_SHARE
 from planbus_bus.stores.calls import ConsumerRefused
 from planbus_bus.stores.pauses import ConsumerPauses
 from planbus_bus.stores.runlog import UnreadableLog
-from planbus_bus.subjects import PARTITIONS
 from planbus_bus.transport.api import Refused
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.errors import NotGranted, PlanbusError
+from planbus_schemas.errors import NotGranted
 from planbus_schemas.messages import VERSION
 from planbus_schemas.tools import FILL
 
@@ -48,7 +47,7 @@ class Maintenance:
         self._bus = bus
         self._cluster = cluster
         self._prefers = prefers
-        self._reaper = Reaper(bus, cluster, lambda run: prefers(zlib.crc32(run.encode()) % PARTITIONS))
+        self._reaper = Reaper(bus, cluster, lambda run: prefers(partition_for(run)))
         self._pauses = ConsumerPauses(bus.calls.context, bus.registry)
         self._applied_pauses: object = None
         self._trimmer = HistoryTrimmer(bus)
@@ -184,15 +183,13 @@ class Maintenance:
     ) -> None:
         while True:
             began, done = time.monotonic(), 0
-            try:
-                # A clock that is far off would have runs deleted and timers fired too soon.
-                done = 0 if self._bus.paused else await work()
-                self._bus.problems.clear(what)
-            except (Refused, ConsumerRefused, NotGranted) as error:
-                self._bus.problems.report(what, f"{what} failed and will be retried: {error}")
-            except Exception as error:
-                is_bug = not isinstance(error, PlanbusError)
-                log.warning("%s failed and will be retried: %s", what, error, exc_info=is_bug)
+            with retried(log, what):
+                try:
+                    # A clock that is far off would have runs deleted and timers fired too soon.
+                    done = 0 if self._bus.paused else await work()
+                    self._bus.problems.clear(what)
+                except (Refused, ConsumerRefused, NotGranted) as error:
+                    self._bus.problems.report(what, f"{what} failed and will be retried: {error}")
             ended = time.monotonic()
             # `pause` is called repeatedly, since a new policy may shorten it.
             while True:

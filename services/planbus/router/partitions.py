@@ -6,11 +6,11 @@ import logging
 import time
 from collections.abc import Callable
 
+from planbus.router.background import retried
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.presence import HEARTBEAT_SECONDS, Roster
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.errors import PlanbusError
 from planbus_schemas.tools import GUEST, STANDING
 
 log = logging.getLogger("planbus.router")
@@ -54,10 +54,8 @@ class Partitions:
         """Another router may add partitions."""
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
-            try:
+            with retried(log, "The count of partitions"):
                 await self._review()
-            except PlanbusError as error:
-                log.warning("The count of partitions failed and will be retried: %s", error)
 
     async def pause(self) -> None:
         await self._follower.cancel()

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 
 from planbus.history.reader import History
+from planbus.router.background import concurrently
 from planbus.router.cluster_view import MAX_GRACE, ClusterView
 from planbus.router.memory import MemoryBudget
 from planbus.runs.state import Run
@@ -62,11 +63,12 @@ class Reaper:
         count, cutoff = 0, time.time() - self._cluster.shortest_retention()
         async for page in self._bus.indexes.started_before(cutoff):
             heads = await self._bus.log.heads(mine := [run_id for run_id in page if self._mine(run_id)])
-            count += await _count_concurrently(
-                self._retire(run_id, head)
+            due = (
+                (run_id, head)
                 for run_id in mine
                 if (head := heads.get(run_id)) is None or head.deleted or (head.ended and head.at < cutoff)
             )
+            count += sum(await concurrently(lambda each: self._retire(*each), due, _AT_ONCE))
         return count
 
     async def _retire(self, run_id: str, head: Head | None) -> bool:
@@ -126,12 +128,3 @@ class Reaper:
                 count += len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
                 due = []
         return count + len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
-
-
-async def _count_concurrently(work: Iterable[Awaitable[bool]]) -> int:
-    remaining = iter(work)
-
-    async def worker() -> int:
-        return sum([await each for each in remaining])
-
-    return sum(await asyncio.gather(*(worker() for _ in range(_AT_ONCE))))

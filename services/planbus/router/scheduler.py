@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
+from planbus.router.background import retried
 from planbus.router.releaser import Releaser
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.presence import Roster
@@ -163,11 +164,9 @@ class Scheduler:
         while True:
             if (began := time.monotonic()) >= self._search_at:
                 self._search_at = math.inf
-                try:
+                with retried(log, "The search for held calls"):
                     for queue in await self._bus.calls.held.queues():
                         self._on_held(queue)
-                except PlanbusError as error:
-                    log.warning("The search for held calls failed and will be retried: %s", error)
                 pause = max(_SEARCH_SECONDS, min(_IDLE_FACTOR * (time.monotonic() - began), 60))
                 self._search_at = min(self._search_at, time.monotonic() + pause)
             await asyncio.sleep(_TICK_SECONDS)

@@ -9,18 +9,16 @@ import contextlib
 import logging
 import math
 import time
-import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
+from planbus.router.background import partition_for, retried
 from planbus.router.trigger_sources import Batch, Sources
 from planbus.triggers import control, states
 from planbus.triggers.firings import envelope_of
 from planbus_bus.bus import Bus
-from planbus_bus.subjects import PARTITIONS
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Envelope
 from planbus_schemas.triggers import Firing, RunTrigger, TriggerState
 
@@ -55,7 +53,7 @@ class TriggerService:
     async def _watch(self) -> None:
         while not self._bus.closed:
             if declared := self._bus.registry.all_triggers():
-                with _retried("Reading the triggers"):
+                with retried(log, "Reading the triggers"):
                     await self._bus.triggers.refresh()
             for key in sorted(declared.keys() - self._followed):
                 self._followed.add(key)
@@ -67,7 +65,7 @@ class TriggerService:
         while not bus.closed:
             declared = bus.registry.all_triggers()
             if not bus.paused and (declared != known or time.monotonic() > due):
-                with _retried("Setting up the triggers"):
+                with retried(log, "Setting up the triggers"):
                     await bus.registry.refresh()
                     # Most namespaces have no trigger, and then this makes no other request.
                     if bus.registry.triggers:
@@ -93,26 +91,16 @@ class TriggerService:
     async def _follow(self, key: str) -> None:
         """Each trigger has its own task, so that one whose stream is down holds up no other."""
         bus, (app, _, name) = self._bus, key.partition(":")
-        partition = zlib.crc32(key.encode()) % PARTITIONS
+        partition = partition_for(key)
         follower = _Follower(bus, self._sources, lambda: self._prefers(partition))
         try:
             while not bus.closed and (trigger := bus.registry.triggers.get(app, {}).get(name)):
                 pause = _RETRY_SECONDS
-                with _retried(f"Firing trigger {key}"):
+                with retried(log, f"Firing trigger {key}"):
                     pause = 0 if not bus.paused and await follower.step(trigger) else POLL_SECONDS
                 await asyncio.sleep(pause)
         finally:
             self._followed.discard(key)
-
-
-@contextlib.contextmanager
-def _retried(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning(
-            "%s failed and will be retried: %s", what, error, exc_info=not isinstance(error, PlanbusError)
-        )
 
 
 class _Follower:

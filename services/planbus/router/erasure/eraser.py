@@ -8,13 +8,12 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from planbus.history.reader import History
+from planbus.router.background import concurrently
 from planbus.router.erasure.search import AT_ONCE, SKEW_SECONDS, Origin, Search
 from planbus.router.memory import replay_if_safe
 from planbus.router.retention import tombstone_of
@@ -27,8 +26,6 @@ from planbus_bus.stores.runlog import Head, UnreadableLog
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.events import RunEnded
-
-T = TypeVar("T")
 
 BY = "an erasure"
 #: How soon routers take up an erasure that has begun, and first go over one that has finished.
@@ -100,9 +97,9 @@ class Eraser:
         ids = [*{*found.runs, *found.unstarted} - self._undeleted()]
         heads = await self._bus.log.heads(ids)
         new = [each for each in ids if not (each in self._marks and each in heads and heads[each].deleted)]
-        await _concurrently(lambda run_id: self._mark(run_id, deleted=False), new)
+        await concurrently(lambda run_id: self._mark(run_id, deleted=False), new, AT_ONCE)
         # Before any cancel, after which a thread's waiting message would start another run.
-        await _concurrently(self._store.delete, found.messages)
+        await concurrently(self._store.delete, found.messages, AT_ONCE)
         progress = self._progress
         progress.runs |= found.runs.intersection(new)
         progress.threads |= found.threads
@@ -117,7 +114,7 @@ class Eraser:
     async def _delete_runs(self, deadline: float) -> None:
         while ids := sorted(self._undeleted()):
             heads = await self._bus.log.heads(ids)
-            await _concurrently(lambda run_id: self._advance(run_id, heads.get(run_id)), ids)  # noqa: B023
+            await concurrently(lambda run_id: self._advance(run_id, heads.get(run_id)), ids, AT_ONCE)  # noqa: B023
             if not (left := self._undeleted()) or time.monotonic() > deadline:
                 return
             only_live = all(each in heads and not heads[each].ended for each in left)
@@ -187,7 +184,7 @@ class Eraser:
             await bus.purger.purge(run_id)
 
         await store.purge_calls(deleted)
-        await _concurrently(purge, deleted)
+        await concurrently(purge, deleted, AT_ONCE)
         await self._sweep_world()
         await self._forget_skips()
         letters = [each async for each in store.dead_letters()]
@@ -252,7 +249,7 @@ async def free_storage(bus: Bus, order: Order) -> None:
         heads = await bus.log.heads([each for run in runs for each in (run.run_id, run.parent) if each])
         live = {run_id for run_id, head in heads.items() if not head.ended}
         ended = (run.run_id for run in runs if live.isdisjoint((run.run_id, run.parent)))
-        await _concurrently(truncate, ended)
+        await concurrently(truncate, ended, AT_ONCE)
 
 
 async def marked_runs(bus: Bus, order: Order, *, forget: bool) -> dict[str, bool]:
@@ -275,18 +272,3 @@ async def remaining_keys(bus: Bus, order: Order, *, forget: bool) -> list[str]:
         elif forget:
             await store.unmark(order, "key", name)
     return sorted(keys)
-
-
-async def _concurrently(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
-    remaining = iter(items)
-
-    async def worker() -> None:
-        for item in remaining:
-            await work(item)
-
-    workers = [asyncio.ensure_future(worker()) for _ in range(AT_ONCE)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for each in workers:
-            each.cancel()
