@@ -1,13 +1,12 @@
 """What a follow-up inherits from the run that it follows: the conversation and the side effects."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import aclosing
 from typing import Any
 
 from msgspec.structs import replace
 
 from planbus.common.json_values import same
-from planbus.history.reader import History
+from planbus.history.reader import History, first_record
 from planbus.history.related_forks import other_forks
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import earlier_entries
@@ -90,8 +89,7 @@ def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
 
 async def _effects_of_forks(bus: Bus, earlier: Run) -> list[SideEffect]:
     """The effects of the run's forks, which may have continued from where it failed."""
-    async with aclosing(bus.log.read(earlier.id)) as records:
-        first = await anext((record async for _, record in records if record), None)
+    first = await first_record(bus.log, earlier.id)
     effects = (await other_forks(bus, [first] if first else [])).effects
     return [
         replace(effect, args="", within=(), needs_again=True)

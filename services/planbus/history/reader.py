@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Self
 
 from planbus.runs.apply import replay
@@ -12,6 +13,12 @@ from planbus_bus.encoding.blobs import Blob
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.runlog import RunLog
 from planbus_schemas.events import QuestionAsked, QuestionClosed, Record, RunStarted
+
+
+async def first_record(log: RunLog, run_id: str, shared: SharedValues | None = None) -> Record | None:
+    """None for a run with no log."""
+    async with aclosing(log.read(run_id, 0, shared)) as records:
+        return await anext((record async for _, record in records if record), None)
 
 
 class LogReader(ABC):

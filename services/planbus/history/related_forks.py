@@ -21,14 +21,19 @@ class OtherForks(NamedTuple):
     live: bool
 
 
+async def listed_forks(bus: Bus, original: str) -> tuple[int, list[str]]:
+    """The version of the cell that lists a run's forks, and their ids, newest first."""
+    version, listed = await bus.claims.get("fork", original)
+    return version, [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+
+
 async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None = None) -> OtherForks:
     """A router passes a new fork as `joining`, to register it with the others before it can act."""
     if not source:
         return OtherForks([], live=False)
     original = first_source(source)
     while True:
-        version, listed = await bus.claims.get("fork", original)
-        forks = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+        version, forks = await listed_forks(bus, original)
         if joining is None or joining in forks:
             break
         if await bus.claims.swap("fork", original, value=[joining, *forks][:MAX_LISTED], version=version):

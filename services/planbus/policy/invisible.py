@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from planbus.common.json_values import KeyPath
 from planbus.common.text import is_invisible, path_text, preview
 from planbus_schemas.errors import BadInput
 
@@ -13,8 +14,6 @@ _NOTES = ("title", "description", "$comment")
 _PARTS_OF_WORDS = "\u200c\u200d\u3000\ufe0e\ufe0f"
 _OPENING_QUOTES, _CLOSING_QUOTES = "\u201c\u2018\u201e", "\u201d\u2019\u201c"
 
-_Path = tuple[str | int, ...]
-
 
 def refuse_invisible(data: Any, source: str) -> None:
     """Raises BadInput. `data` has been parsed already, so it is finite."""
@@ -22,7 +21,7 @@ def refuse_invisible(data: Any, source: str) -> None:
         raise BadInput("\n".join(f"{source}, {path_text(path)}: {why}." for path, why in problems))
 
 
-def _problems(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
+def _problems(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     if isinstance(value, dict):
         for key, member in value.items():
             if why := _problem(key, is_name=path[-1:] != ("patternProperties",)):
@@ -38,7 +37,7 @@ def _problems(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
             yield path, why
 
 
-def _never_equal(text: str, path: _Path) -> str | None:
+def _never_equal(text: str, path: KeyPath) -> str | None:
     """Why no argument that looks the same would match."""
     if path[-1] == "pattern" and text.endswith("\n") and text.strip():
         return f"{preview(text)} ends in a line break. In YAML, write `|-` in place of `|` or `>`"

@@ -17,10 +17,7 @@ from planbus.policy.invisible import refuse_invisible
 from planbus.policy.principals import group_of, has_entries
 from planbus.policy.rule import Rule, RuleInput, Suspicion
 from planbus.policy.settings import DEFAULTS, Settings
-from planbus.policy.typos import (
-    is_near_miss,
-    matches_tool,
-)
+from planbus.policy.typos import is_near_miss, matches_tool
 from planbus_schemas.budgets import Quota
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import TENANT, USER

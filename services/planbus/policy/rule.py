@@ -63,13 +63,12 @@ class Rule(Settings):
 
     @model_validator(mode="after")
     def _validate_rule(self) -> Self:
-        settings = [name for name in (*Settings.model_fields, "review") if getattr(self, name) is not None]
+        settings = self._given()
         if not settings:
             raise ValueError(
                 "this rule sets nothing. Add `review: allow`, `ask` or `deny`, or another setting"
             )
-        matches_calls = self.tool is not None or self.effect is not None or self.args is not None
-        if matches_calls and (misplaced := [name for name in settings if name in RUN_SETTINGS]):
+        if self._is_about_calls() and (misplaced := [name for name in settings if name in RUN_SETTINGS]):
             raise ValueError(
                 f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
             )
@@ -87,10 +86,15 @@ class Rule(Settings):
         check_principal(self.principal)
         return self
 
+    def _given(self) -> list[str]:
+        return [name for name in (*Settings.model_fields, "review") if getattr(self, name) is not None]
+
+    def _is_about_calls(self) -> bool:
+        return self.tool is not None or self.effect is not None or self.args is not None
+
     @cached_property
     def sets(self) -> frozenset[str]:
-        names = (n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
-        return frozenset(f"{name} per {self.per}" if self.per else name for name in names)
+        return frozenset(f"{name} per {self.per}" if self.per else name for name in self._given())
 
     @property
     def bars_names(self) -> bool:
@@ -128,7 +132,7 @@ class Rule(Settings):
 
     def _matches(self, case: RuleInput) -> bool:
         if (spec := case.tool) is None:
-            if self.tool is not None or self.effect is not None or self.args is not None:
+            if self._is_about_calls():
                 return False
         elif not self.covers(spec):
             return False

@@ -7,7 +7,7 @@ from collections import deque
 
 from planbus.common.json_values import digest
 from planbus.common.text import preview
-from planbus.history.reader import History
+from planbus.history.reader import History, first_record
 from planbus.router.outbox import from_router
 from planbus.runs.world_keys import common_keys
 from planbus.world.keys import declarations_for
@@ -126,8 +126,7 @@ class FactWatcher:
 
     async def _keys_of(self, run_id: str) -> WorldKeys | None:
         with contextlib.suppress(UnreadableLog):
-            async with contextlib.aclosing(self._bus.log.read(run_id)) as records:
-                first = await anext((record async for _, record in records if record), None)
+            first = await first_record(self._bus.log, run_id)
             if first and first.events and isinstance(started := first.events[0], RunStarted):
                 return started.submission.world
         return None

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sized
 from itertools import chain
 
 from planbus.router.core import commands as c
-from planbus.router.outbox import Outbox, current_timer, execute_commands, from_router
+from planbus.router.outbox import Outbox, execute_commands, from_router
 from planbus.router.withdrawals import unstarted
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
@@ -67,7 +67,7 @@ class FastPath:
     ) -> None:
         """Only for the record that this router has just appended."""
         outbox = _DirectOutbox(bus, run, commit, shared)
-        await outbox.collect(chain(commands, current_timer(run)) if self._timer_owed else commands)
+        await outbox.collect(chain(commands, c.current_timer(run)) if self._timer_owed else commands)
         self._timer_owed = False
         if outbox.direct:
             self._batch = await bus.direct.send(outbox.direct)
@@ -99,7 +99,7 @@ class FastPath:
 
     async def finish(self, run: Run, commit: str) -> None:
         if self._timer_owed:
-            await execute_commands(self._bus, run, commit, current_timer(run))
+            await execute_commands(self._bus, run, commit, c.current_timer(run))
 
 
 class _DirectOutbox(Outbox):

@@ -53,15 +53,6 @@ async def execute_commands(
     await outbox.flush()
 
 
-def current_timer(run: Run) -> list[c.SetTimer]:
-    """The command that sets the run's timer again, if it still needs one."""
-    return (
-        [c.SetTimer(run.timer_at)]
-        if run.timer_at is not None and (run.calls.in_flight or not run.end)
-        else []
-    )
-
-
 def from_router(payload: m.Payload, id: str, trace_id: str, run_id: str, to: str = ROUTER) -> m.Envelope:
     return m.wrap(payload, id=id, sender=ROUTER, to=to, trace_id=trace_id, run_id=run_id)
 

@@ -17,11 +17,11 @@ from planbus.router import threads
 from planbus.router.accounting import Account, LedgerView
 from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
-from planbus.router.core.commands import commands
+from planbus.router.core.commands import commands, current_timer
 from planbus.router.core.decide import Arrival, Decision, abort, decide
 from planbus.router.fact_reads import with_facts
 from planbus.router.fast_path import FastPath
-from planbus.router.outbox import current_timer, execute_commands
+from planbus.router.outbox import execute_commands
 from planbus.runs.private import hosted, queue_of
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from planbus.history.reader import History
+from planbus.history.reader import History, first_record
 from planbus.router.background import concurrently
 from planbus.router.cluster_view import MAX_GRACE, ClusterView
 from planbus.router.memory import MemoryBudget
@@ -86,12 +86,8 @@ class Reaper:
     async def _start_of(self, run_id: str) -> tuple[float, RunStarted] | None:
         """The time and event of the run's start. None for a run that is deleted or purged."""
         with self._memory.reading() as shared:
-            async with contextlib.aclosing(self._bus.log.read(run_id, 0, shared)) as records:
-                async for _, record in records:
-                    if record:
-                        first = record.events[0]
-                        return (record.at, first) if isinstance(first, RunStarted) else None
-        return None
+            first = await first_record(self._bus.log, run_id, shared)
+        return (first.at, event) if first and isinstance(event := first.events[0], RunStarted) else None
 
     async def _delete(self, run_id: str, first: tuple[float, RunStarted], head: Head) -> bool:
         bus, now = self._bus, time.time()

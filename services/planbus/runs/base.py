@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from planbus.plans.references import SKIPPED, resolve, step_at_item
+from planbus.plans.references import INPUT, ITEM, SKIPPED, resolve, step_at_item
 from planbus.runs.assumptions import Assumptions
 from planbus.runs.calls import Calls
 from planbus.runs.children import Child, Children
@@ -109,9 +109,9 @@ class BaseRun:
         sources = task.inputs if task else self.tasks
 
         def lookup(root: str) -> Any:
-            if root == "input":
+            if root == INPUT:
                 return self.submission.input
-            if root == "item" and task:
+            if root == ITEM and task:
                 return task.item
             if root in sources:
                 source = sources[root]

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from planbus.common.json_values import as_text, compact
+from planbus.common.json_values import as_text
 from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.runs.state import Run
@@ -50,7 +50,7 @@ def _final_reply(run: Run, mask: Mask) -> str:
     if quotes_an_error(run.errors, as_text(answer)):
         return reply_of(run) or "That has ended."
     # Masked before encoding: a short secret is recognised as a whole value, but not inside a text.
-    return masked if isinstance(masked := mask.value(answer), str) else compact(masked)
+    return as_text(mask.value(answer))
 
 
 def latest(messages: Sequence[Message]) -> list[Message]:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
+from planbus.common.json_values import as_text
 from planbus.runs import schedule
 from planbus.runs.base import BaseRun
 from planbus.runs.tasks import Task
@@ -131,9 +130,8 @@ class Planning:
     def on_closed(self, question: Question, event: e.QuestionClosed) -> None:
         self.question = None
         if event.how == "answered":
-            text = event.value if isinstance(event.value, str) else msgspec.json.encode(event.value).decode()
             self.answers.append(event.value)
             self.answered_by = event.by
-            self.conversation.append(Message("user", text, self.answer_input))
+            self.conversation.append(Message("user", as_text(event.value), self.answer_input))
             self.answer_input = None
             self.triggers.append(Trigger(Reason.ANSWERED, message=question.text))

@@ -292,6 +292,11 @@ def commands_after_restore(
     yield from (command for command in commands(run, again, limits) if not isinstance(command, skipped))
     if run.watched and not run.end:
         yield Watch(run.watched)
+    yield from current_timer(run)
+
+
+def current_timer(run: Run) -> Iterator[SetTimer]:
+    """The command that sets the run's timer again, if it still needs one."""
     if run.timer_at is not None and (run.calls.in_flight or not run.end):
         yield SetTimer(run.timer_at)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.history.related_forks import MAX_LISTED
+from planbus.history.related_forks import MAX_LISTED, listed_forks
 from planbus.history.threads import owner_key
 from planbus_bus.admin.erasures import Erasures, Order, Queued
 from planbus_bus.bus import Bus
@@ -123,8 +123,7 @@ class Search:
         return origin.writer in erased or origin.revision <= through
 
     async def _forks_of(self, source: Origin) -> set[str]:
-        listed = (await self._bus.claims.get("fork", source.run_id))[1]
-        names = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+        _, names = await listed_forks(self._bus, source.run_id)
         family, forks = {source.run_id, *names}, set[str]()
         if len(names) >= MAX_LISTED:
             # The list has only the newest. Every fork has its source's app and principal.
