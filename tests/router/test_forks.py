@@ -3,6 +3,7 @@
 import pytest
 
 from planbus.client.forks import make_fork
+from planbus.policy.policy import Policy
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.intents import Ask, GiveUp
@@ -54,7 +55,7 @@ def test_a_side_effect_that_it_repeats_is_named_and_asked_about_though_policy_al
 
 def test_the_approval_of_a_whole_plan_does_not_cover_a_repeat():
     source = failed_at_ship()
-    source.bench.policy = source.bench.policy.model_copy(update={"review_plan": True})
+    source.bench.policy = Policy.parse(source.bench.policy.as_data() | {"review_plan": True})
     fork = source.fork(before="pay")
     fork.approve()
     assert fork.asking == [("approval", "pay")]

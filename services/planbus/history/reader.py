@@ -68,17 +68,14 @@ class LogReader(ABC):
 class History(LogReader):
     """Builds the run's state."""
 
-    def __init__(self, log: RunLog, run_id: str, shared: SharedValues | None = None) -> None:
-        super().__init__(log, run_id, shared)
-        #: The size of the large values in the open questions, each counted once.
-        self.question_bytes = 0
-        self._blobs_of: dict[str, set[Blob]] = {}
-        self._uses: Counter[Blob] = Counter()
-
     def reset(self, run_id: str) -> None:
         self.run = Run(run_id)
         #: How many records the run has. Unlike a sequence, it is the same after a restore.
         self.records = 0
+        #: The size of the large values in the open questions, each counted once.
+        self.question_bytes = 0
+        self._blobs_of: dict[str, set[Blob]] = {}
+        self._uses: Counter[Blob] = Counter()
 
     def apply(self, seq: int, record: Record) -> None:
         replay(self.run, record)

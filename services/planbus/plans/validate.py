@@ -172,7 +172,7 @@ class _Validation:
         invalid = isinstance(step, InvalidStep)
         tool = self._tool(call.tool, step.id, at) if call.tool or not (invalid or call is step) else None
         if call is step and not step.tool:
-            tool = tool or self.context.inputs.get(step.app or "")
+            tool = self.context.inputs.get(step.app or "")
         shapes = self.scope.shapes(call.args, step, item, undoing=call is step.undo)
         if tool is not None and not invalid:
             self.has_prerequisites |= bool(tool.requires)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 from pydantic import ConfigDict, Field
@@ -51,10 +51,6 @@ class Policy(Settings):
 
     rules: list[Rule] = Field(default_factory=list)
     budgets: list[Budget] = Field(default_factory=list)
-
-    def __copy__(self) -> Self:
-        """Leaves out the cached properties, which would not follow changes to the copy."""
-        return self.model_construct(**{k: getattr(self, k) for k in self.model_fields_set})
 
     @classmethod
     def parse(cls, data: Any, source: str = "policy") -> "Policy":

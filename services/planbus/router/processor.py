@@ -117,13 +117,13 @@ class RunProcessor:
             history = await self._decide_and_commit(list(map(Arrival, results)), None, fast_path)
         if fast_path and history.last:
             await fast_path.finish(history.run, history.last.commit)
-        if self._history and self._history.run.phase is Phase.NEW:
+        if history.run.phase is Phase.NEW:
             return await self._reject_unknown_run(messages)
-        if m.Look in kinds and self._history and self._history.run.end:
+        if m.Look in kinds and history.run.end:
             # A router that was paused may have stored a watch after the end. Each write would cost a replay.
             await self._bus.watches.end(self._run_id)
         for message in messages:
-            if self._history and (why := misaddressed(self._history.run, message.arrival.envelope)):
+            if why := misaddressed(history.run, message.arrival.envelope):
                 await self._bus.dead_letters.reject(message.delivery, why)
             else:
                 await message.delivery.ack()

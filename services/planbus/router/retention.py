@@ -108,7 +108,7 @@ class Reaper:
         if await anext(bus.inbox.pending(None, run_id), None):
             return False
         # Purges are timed by the shortest retention of all, which may be another app's.
-        if (longer := min(retention, MAX_GRACE) - self._cluster.grace()) > 0:
+        if (longer := min(retention, MAX_GRACE) - cluster.grace()) > 0:
             run.calls.not_after = max(run.calls.not_after, now) + longer
         await bus.purger.delete(tombstone_of(run, "retention", now), history.seq)
         return True

@@ -120,7 +120,7 @@ def counted(trigger: RunTrigger, state: TriggerState, outcomes: Sequence[object]
     )
 
 
-def resumed(state: TriggerState, now: float, discard_to: int | None = None) -> TriggerState:
+def resumed(state: TriggerState, now: float, discard_to: int | None) -> TriggerState:
     """Times that fell in the pause are skipped. Facts and messages have waited, unless they are discarded."""
     if state.paused_by is None:
         return state
