@@ -115,9 +115,9 @@ async def test_many_timers_are_read_seldom_unless_storage_has_been_full(client):
     maintenance = Maintenance(bus, ClusterView(bus), lambda _: True)
     await bus.js.store_all([bus.timers.message("r", f"t{n}", later, b"{}") for n in range(4000)])
     await maintenance._fire_overdue()
-    assert 4000 / maintenance._timer_pause() <= 50
+    assert 4000 / maintenance._timer_interval() <= 50
     bus.js.full_at = time.monotonic()
-    assert maintenance._timer_pause() == 1
+    assert maintenance._timer_interval() == 1
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from planbus.router.fair_queue import FairQueue, Usage, binding_starts
+from planbus.router.fair_queue import FairQueue, QueueUsage, binding_starts
 from planbus_bus.stores.held_calls import POOL_KEY, HeldRequest, Limit
 
 SEQS = itertools.count(1)
@@ -18,7 +18,7 @@ def queue_of(*batches):
 
 
 def take(queue, count, usage=None, max_bytes=10**9):
-    return " ".join(each.run for each in queue.take(count, max_bytes, usage or Usage([], 0, {}, 0)))
+    return " ".join(each.run for each in queue.take(count, max_bytes, usage or QueueUsage([], 0, {}, 0)))
 
 
 def test_tenants_take_turns_and_so_do_a_tenants_runs():
@@ -30,7 +30,7 @@ def test_tenants_take_turns_and_so_do_a_tenants_runs():
 
 def test_a_tenant_at_its_limit_is_passed_over_and_leaves_the_pool_open():
     two = Limit("a", concurrency=2)
-    queue, usage = queue_of(("a", "a", 5, two), ("b", "b", 3)), Usage([(two,)], 0, {}, 0)
+    queue, usage = queue_of(("a", "a", 5, two), ("b", "b", 3)), QueueUsage([(two,)], 0, {}, 0)
     assert take(queue, 2, usage) == "a b"
     assert queue.is_contended(usage)
     assert take(queue, 10, usage) == "b b"
@@ -40,7 +40,7 @@ def test_a_tenant_at_its_limit_is_passed_over_and_leaves_the_pool_open():
 def starts_within(queue, seconds):
     starts, found = {}, []
     for now in (tick / 128 for tick in range(seconds * 128)):
-        usage = Usage([], 0, binding_starts(starts, now), now)
+        usage = QueueUsage([], 0, binding_starts(starts, now), now)
         found += [(now, run) for run in take(queue, 100, usage).split()]
         starts = usage.starts
     return found
@@ -60,8 +60,8 @@ def test_tenants_take_turns_at_a_rate_that_they_share():
 
 def test_rated_requests_do_not_pile_up_where_no_worker_takes_them():
     slow = Limit("a", rate=1)
-    assert take(queue_of(("a", "a", 5, slow)), 5, Usage([(slow,)], 1, {}, 100)) == ""
-    assert take(queue_of(("a", "a", 5, slow)), 5, Usage([(slow,)], 0, {}, 100)) == "a"
+    assert take(queue_of(("a", "a", 5, slow)), 5, QueueUsage([(slow,)], 1, {}, 100)) == ""
+    assert take(queue_of(("a", "a", 5, slow)), 5, QueueUsage([(slow,)], 0, {}, 100)) == "a"
 
 
 def test_a_start_from_a_clock_that_is_ahead_delays_by_one_turn_at_most():

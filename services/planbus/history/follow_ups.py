@@ -52,8 +52,8 @@ async def effects_after(bus: Bus, earlier: Run, collector: SecretCollector) -> l
 
 
 def children_with_effects(run: Run) -> list[str]:
-    standing = (child for child in run.children.values() if child.task.status is not StepStatus.UNDONE)
-    return [child.id for child in standing if child.reported.effects != "none"]
+    not_undone = (child for child in run.children.values() if child.task.status is not StepStatus.UNDONE)
+    return [child.id for child in not_undone if child.reported.effects != "none"]
 
 
 def inherited_effects(family: list[Run], mask: Mask, of_forks: Sequence[SideEffect] = ()) -> list[SideEffect]:

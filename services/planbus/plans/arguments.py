@@ -6,18 +6,18 @@ from typing import Any
 from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.normal_form import ANY, Form, Forms, type_of
 from planbus.common.text import listing, path_text, preview, suggest
-from planbus.plans.problems import Report
+from planbus.plans.problems import ProblemReport
 from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
 from planbus.plans.types import TEXT, Shape, could_fit, describe, mismatch_text, shape_effort, value_effort
 
 Fault = tuple[str, str]
 
-# The effort of writing a fault's message, or of looking for a similar name, for `Report.affords`.
+# The effort of writing a fault's message, or of looking for a similar name, for `ProblemReport.affords`.
 _MESSAGE_EFFORT = 40
 
 
 def argument_faults(
-    template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
+    template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: KeyPath, report: ProblemReport
 ) -> list[Fault]:
     """The kind and message of each reason why the template can never fit, within `report`'s effort limit."""
     if wanted is ANY or not report.affords(0):
@@ -65,7 +65,9 @@ def argument_faults(
     ]
 
 
-def _misspelt_arguments(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:
+def _misspelt_arguments(
+    args: dict[str, Any], wanted: Forms, at: KeyPath, report: ProblemReport
+) -> list[Fault]:
     """A schema with no `additionalProperties` admits a misspelt argument, which its tool would ignore."""
     if len(wanted) != 1 or not (form := wanted[0]).closed or args.keys() <= form.fields.keys():
         return []
@@ -97,7 +99,7 @@ def _literal_faults(value: Any, form: Form, at: KeyPath) -> list[Fault]:
 
 
 def _member_faults(
-    template: Any, form: Form, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
+    template: Any, form: Form, shapes: Mapping[Reference, Shape], at: KeyPath, report: ProblemReport
 ) -> list[Fault]:
     found: list[Fault] = []
     if isinstance(template, list):

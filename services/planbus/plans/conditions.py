@@ -8,7 +8,7 @@ from planbus_schemas.plans import Step
 
 
 def conditional_steps(new: Mapping[str, Step], context: ValidationContext) -> set[str]:
-    """The steps with a `when`, those already skipped, and all of `new` that refer to one, at any remove."""
+    """The steps with a `when`, those already skipped, and all of `new` that refer to one, even indirectly."""
     todo = [name for name, step in new.items() if step.when]
     if not (todo or context.past):
         return set()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from planbus.common.jsonschema.normal_form import Forms
 from planbus.common.text import listing, preview, suggest
 from planbus.plans.context import ValidationContext
-from planbus.plans.problems import Report
+from planbus.plans.problems import ProblemReport
 from planbus.plans.references import Reference, parts
 from planbus_schemas.plans import Step
 
@@ -27,7 +27,7 @@ def kind_of(step: Step) -> StepKind:
     return "prompt" if step.prompt is not None else "wait" if step.wait else "child"
 
 
-def check_kind(step: Step, report: Report) -> None:
+def check_kind(step: Step, report: ProblemReport) -> None:
     if step.prompt is not None or step.wait:
         _check_prompt_or_wait(step, report)
     elif step.app is None and step.goal is None:
@@ -44,7 +44,7 @@ def check_kind(step: Step, report: Report) -> None:
         report.add("bad_fill", '"fill" is for the arguments of a tool. Say it in the goal instead.', step.id)
 
 
-def _check_prompt_or_wait(step: Step, report: Report) -> None:
+def _check_prompt_or_wait(step: Step, report: ProblemReport) -> None:
     kind = "prompt" if step.prompt is not None else "wait"
     others = {"tool": step.tool, "app": step.app or step.goal, "wait": kind == "prompt" and step.wait}
     if other := next((name for name, given in others.items() if given), None):
@@ -70,7 +70,7 @@ def _check_prompt_or_wait(step: Step, report: Report) -> None:
         report.add("missing_field", message, step.id)
 
 
-def check_app(step: Step, context: ValidationContext, report: Report) -> None:
+def check_app(step: Step, context: ValidationContext, report: ProblemReport) -> None:
     if context.depth >= context.limits.depth:
         message = (
             f"this child run would be {context.depth + 1} deep, and limits.depth is {context.limits.depth}. "
@@ -84,7 +84,7 @@ def check_app(step: Step, context: ValidationContext, report: Report) -> None:
 
 
 def with_fill_placeholders(
-    step: Step, wanted: Forms, context: ValidationContext, report: Report
+    step: Step, wanted: Forms, context: ValidationContext, report: ProblemReport
 ) -> dict[str, Any]:
     """The step's arguments, with a placeholder for each valid name in its `fill`."""
     if not context.can_fill:

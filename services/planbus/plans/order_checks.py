@@ -7,7 +7,7 @@ from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.graph import Needs
 from planbus.plans.kinds import kind_of
-from planbus.plans.problems import Report
+from planbus.plans.problems import ProblemReport
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import name_in, pool_of
 
@@ -24,7 +24,7 @@ def check_budgets(
     needs: Needs,
     ordered: list[str],
     context: ValidationContext,
-    report: Report,
+    report: ProblemReport,
 ) -> None:
     """`counts` are each step's calls: 1, the items of a known list, or 0 if it may make none."""
     usd, tokens = 0.0, 0
@@ -73,7 +73,11 @@ def _critical_path(
 
 
 def check_prerequisites(
-    new: Mapping[str, Step], needs: Needs, ordered: list[str], context: ValidationContext, report: Report
+    new: Mapping[str, Step],
+    needs: Needs,
+    ordered: list[str],
+    context: ValidationContext,
+    report: ProblemReport,
 ) -> None:
     requirements = {name: list(_requirements(step, context)) for name, step in new.items()}
     pools = {pool for wanted in requirements.values() for _, pool, _ in wanted}

@@ -13,7 +13,7 @@ from planbus.common.json_values import check_json, find_flaw
 from planbus.common.text import is_name, listing, preview, suggest
 from planbus.plans.fields import STEP_FIELDS, InvalidStep
 from planbus.plans.kinds import check_kind
-from planbus.plans.problems import Report, TooManyProblems
+from planbus.plans.problems import ProblemReport, TooManyProblems
 from planbus.plans.references import INPUT, ITEM, whole_reference
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Schema, Step, Wait
@@ -63,7 +63,7 @@ def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
     """The plan, as far as it can be read, and its problems. With any, it may be validated but not run."""
     if problem := _fatal_problem(data, limits):
         return None, [problem]
-    report = Report()
+    report = ProblemReport()
     plan = None
     with suppress(TooManyProblems):
         try:
@@ -101,7 +101,7 @@ def _fatal_problem(data: Any, limits: Limits) -> Problem | None:
     return None
 
 
-def _salvage(data: dict[str, Any], report: Report) -> Plan | None:
+def _salvage(data: dict[str, Any], report: ProblemReport) -> Plan | None:
     """The slow path: reports each field that has the wrong shape, and keeps the rest for validation."""
     fields = _valid_fields(Plan, data, "", None, report)
     if "steps" not in fields:
@@ -110,7 +110,7 @@ def _salvage(data: dict[str, Any], report: Report) -> Plan | None:
     return Plan([step for step in steps if step is not None], **fields)
 
 
-def _salvage_step(index: int, raw: Any, report: Report) -> Step | None:
+def _salvage_step(index: int, raw: Any, report: ProblemReport) -> Step | None:
     try:
         return msgspec.convert(raw, Step)
     except msgspec.ValidationError:
@@ -127,7 +127,7 @@ def _salvage_step(index: int, raw: Any, report: Report) -> Step | None:
 
 
 def _valid_fields(
-    struct: Any, raw: dict[str, Any], prefix: str, step: str | None, report: Report
+    struct: Any, raw: dict[str, Any], prefix: str, step: str | None, report: ProblemReport
 ) -> dict[str, Any]:
     known = _FIELDS[struct]
     valid: dict[str, Any] = {}
@@ -157,7 +157,9 @@ def _expected(field: FieldInfo) -> str:
     return (row and row.expected) or _EXPECTED_BY_TYPE[field.type]
 
 
-def _report_wrong_type(field: FieldInfo, value: Any, prefix: str, step: str | None, report: Report) -> None:
+def _report_wrong_type(
+    field: FieldInfo, value: Any, prefix: str, step: str | None, report: ProblemReport
+) -> None:
     where, in_list = prefix + field.name, get_origin(field.type) is list and field.name != "steps"
     # What the field holds, if it is `list[inner]` or `inner | None`.
     inner = next(iter(get_args(field.type)), None)
@@ -178,7 +180,7 @@ def _report_wrong_type(field: FieldInfo, value: Any, prefix: str, step: str | No
         report.add("wrong_type", message, step)
 
 
-def _check_id(name: str, report: Report) -> None:
+def _check_id(name: str, report: ProblemReport) -> None:
     if name in (INPUT, ITEM):
         report.add("bad_id", f"this id is taken by the reference ${{{name}}}. Choose another.", name)
     elif len(name) > _MAX_ID_LENGTH:
@@ -187,7 +189,7 @@ def _check_id(name: str, report: Report) -> None:
         report.add("bad_id", f'{preview(name)} is not an id. Use letters, digits, "_" and "-".', name or None)
 
 
-def _check_ranges(step: Step, report: Report) -> None:
+def _check_ranges(step: Step, report: ProblemReport) -> None:
     if isinstance(step.for_each, str) and whole_reference(step.for_each) is None:
         report.add(
             "bad_for_each",

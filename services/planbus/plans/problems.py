@@ -13,7 +13,7 @@ class TooManyProblems(Exception):
     """Ends a check early: describing a problem costs far more than checking a valid step."""
 
 
-class Report:
+class ProblemReport:
     """Distinct problems, in the order found. `add` raises TooManyProblems once there are enough."""
 
     def __init__(self) -> None:

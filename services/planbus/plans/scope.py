@@ -11,7 +11,7 @@ from planbus.plans.arguments import literal_value
 from planbus.plans.conditions import conditional_steps
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
-from planbus.plans.problems import Report
+from planbus.plans.problems import ProblemReport
 from planbus.plans.references import (
     INPUT,
     ITEM,
@@ -47,7 +47,7 @@ class Scope:
     """`new` holds the steps that this version would start; other ids are looked up in `context.past`."""
 
     def __init__(
-        self, new: dict[str, Step], repeated: set[str], context: ValidationContext, report: Report
+        self, new: dict[str, Step], repeated: set[str], context: ValidationContext, report: ProblemReport
     ) -> None:
         self._new = new
         #: The steps that may be skipped, or whose items may.
@@ -128,7 +128,7 @@ class Scope:
         return self._roots[name]
 
     def _may_be_guarded(self, reference: Reference) -> bool:
-        """Whether a value exists already, but says nothing: a `when` may be there to skip just that case."""
+        """Whether to leave a known value unchecked, since a `when` may skip the step for just that value."""
         if reference.root == INPUT:
             return () in self._tested or reference.path[:1] in self._tested
         return reference.root not in self._new

@@ -108,7 +108,7 @@ def items_of(shape: Shape) -> Shape:
 
 
 def shape_effort(shape: Shape) -> float:
-    """What it takes to compare a shape with one form, in the units of `Report.affords`."""
+    """What it takes to compare a shape with one form, in the units of `ProblemReport.affords`."""
     effort: float = len(shape)
     for option in shape:
         if isinstance(option, ListOf):

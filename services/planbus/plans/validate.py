@@ -19,7 +19,7 @@ from planbus.plans.fields import InvalidStep, changed_fields
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import NO_MODEL, check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
-from planbus.plans.problems import Report, TooManyProblems
+from planbus.plans.problems import ProblemReport, TooManyProblems
 from planbus.plans.references import INPUT, dependencies, references_in, roots
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
@@ -38,14 +38,14 @@ _WHY_UNCHANGEABLE = {
 
 def validate(plan: Plan, context: ValidationContext) -> list[Problem]:
     """The problems of a plan that came from `parse_plan`: at most 100, and then a count of the rest."""
-    report = Report()
+    report = ProblemReport()
     with suppress(TooManyProblems):
         _Validation(plan, context, report).run()
     return report.problems()
 
 
 class _Validation:
-    def __init__(self, plan: Plan, context: ValidationContext, report: Report) -> None:
+    def __init__(self, plan: Plan, context: ValidationContext, report: ProblemReport) -> None:
         self.plan = plan
         self.context = context
         self.report = report
@@ -213,7 +213,7 @@ class _Validation:
         self.report.add("cycle", message, cycle[0])
 
 
-def _repeated_ids(plan: Plan, report: Report) -> set[str]:
+def _repeated_ids(plan: Plan, report: ProblemReport) -> set[str]:
     if len({step.id for step in plan.steps}) == len(plan.steps):
         return set()
     repeated = {name: count for name, count in Counter(step.id for step in plan.steps).items() if count > 1}
@@ -222,7 +222,7 @@ def _repeated_ids(plan: Plan, report: Report) -> set[str]:
     return set(repeated)
 
 
-def _runs_again(step: Step, past: PastStep, report: Report) -> bool:
+def _runs_again(step: Step, past: PastStep, report: ProblemReport) -> bool:
     """Whether a started step would run again. A change to one that may not run again is reported."""
     # A skipped step is decided again if what it refers to is defined again.
     if past.state in ("failed", "skipped"):

@@ -179,7 +179,7 @@ class Policy(Settings):
         return [(rule.per, rule) for rule in self.rules if rule.per]
 
     def refusal(self, case: RuleInput, pools: Mapping[str, ToolSpec]) -> Refusal | None:
-        """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""
+        """Why the rules cannot be trusted to decide on a call or a run. `pools` are all known tools."""
         if not self.rules:
             return None
         for index, suspicion in self._for_tool(case.tool).suspicions if case.tool else ():
@@ -216,7 +216,7 @@ class Policy(Settings):
             found = [
                 (index, suspicion)
                 for index, rule in enumerate(self.rules)
-                if rule.review in ("ask", "deny") or rule.bars_names
+                if rule.review in ("ask", "deny") or rule.bars_approvers
                 for suspicion in self._suspicions_of(index, spec)
             ]
             covering = [each for each in self._conditional_rules if each[1].covers(spec)]
@@ -270,7 +270,12 @@ class Policy(Settings):
             for rule, (_, place) in self._sources[name][0]:
                 if rule.matches(case):
                     break
-                if rule.bars_names and case.tool and rule.covers(case.tool) and rule.is_for(case.principal):
+                if (
+                    rule.bars_approvers
+                    and case.tool
+                    and rule.covers(case.tool)
+                    and rule.is_for(case.principal)
+                ):
                     found[place.partition(".")[0]] = rule.args
         return found
 

@@ -97,7 +97,7 @@ class Rule(Settings):
         return frozenset(f"{name} per {self.per}" if self.per else name for name in self._given())
 
     @property
-    def bars_names(self) -> bool:
+    def bars_approvers(self) -> bool:
         return bool(self.approvers) or self.self_approval is False
 
     def fits_loosely(self, case: RuleInput) -> bool:
@@ -153,7 +153,9 @@ class Rule(Settings):
         else:
             fits = restriction_matches(self.args, args)
         # Only a verdict that lets the call through depends on the tool's own validation.
-        lets_through = (self.review and fits == (self.review == "allow")) or (self.bars_names and not fits)
+        lets_through = (self.review and fits == (self.review == "allow")) or (
+            self.bars_approvers and not fits
+        )
         if lets_through and (why := unchecked_reason(self.args, spec.args, args)):
             raise Undecidable(why)
         return fits

@@ -17,7 +17,7 @@ from planbus_schemas.stored import Owner, PolicyVersion
 log = logging.getLogger("planbus")
 
 DEFAULT_RETENTION = 7 * 86_400
-#: How the `source` of an applied policy begins.
+#: The start of the `source` of a policy that this command stored.
 APPLY = "planbus policy apply"
 
 

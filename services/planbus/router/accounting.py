@@ -106,7 +106,7 @@ class LedgerView:
             self.stored = {nonce: each for nonce, each in self.stored.items() if nonce in self.ledger.entries}
 
 
-class Account:
+class LedgerAccount:
     """One run's entry. Make a new one whenever the run is loaded, as another router may have written it."""
 
     def __init__(self, bus: Bus, view: LedgerView) -> None:
@@ -157,12 +157,12 @@ class Account:
         if still_fits(run, balances, latest):
             return True
         await self._swap(run, before, before.records, version)
-        # Two routers that have seen each other must not meet again.
+        # Jitter, so that two routers whose reservations conflicted do not conflict again.
         await asyncio.sleep(random.uniform(0, _CONFLICT_PAUSE))
         return False
 
     async def settle(self, history: History, policy: Policy, *, audit: bool = False) -> None:
-        """Store what the log says, unless the entry is of a later turn. An `audit` has given up on that."""
+        """Store what the log says, unless the entry is of a later turn. An `audit` stores it even then."""
         run = history.run
         caps = policy.caps(run.submission.principal)
         if not (caps or run.usage.spent != Cost() or audit) or not run.nonce:
@@ -224,7 +224,7 @@ class Auditor:
             return
         if history.run.nonce == nonce and history.run.deleted_by is None:
             policy = self._policy_for(history.run.submission)
-            await Account(self._bus, self._view).settle(history, policy, audit=True)
+            await LedgerAccount(self._bus, self._view).settle(history, policy, audit=True)
         else:
             released = replace(settled(entry, RunUsage()), at=round(time.time(), 3), records=entry.records)
             if new := await self._bus.usage.swap(nonce, released, version):

@@ -16,7 +16,7 @@ Limits = tuple[Limit, ...]
 _Runs = OrderedDict[str, deque[HeldRequest]]
 
 
-class Usage:
+class QueueUsage:
     """What each limit of one queue has in use at the time `now`."""
 
     def __init__(self, live: Sequence[Limits], waiting: int, starts: Mapping[str, float], now: float) -> None:
@@ -89,7 +89,7 @@ class FairQueue:
         groups = self._tenants.setdefault(request.tenant, OrderedDict())
         return groups.setdefault(request.limits, OrderedDict()).setdefault(request.run, deque())
 
-    def take(self, count: int, max_bytes: int, usage: Usage) -> list[HeldRequest]:
+    def take(self, count: int, max_bytes: int, usage: QueueUsage) -> list[HeldRequest]:
         """Removes the next requests and adds them to `usage`. A tenant that must wait keeps its place."""
         taken: list[HeldRequest] = []
         turns = deque(self._tenants)
@@ -114,11 +114,11 @@ class FairQueue:
     def _groups(self) -> Iterable[Limits]:
         return (limits for groups in self._tenants.values() for limits in groups)
 
-    def is_contended(self, usage: Usage) -> bool:
+    def is_contended(self, usage: QueueUsage) -> bool:
         """Whether any request waits for the pool itself, and not for a limit of its own tenant."""
         return any(usage.allows(each for each in limits if each.key != POOL_KEY) for limits in self._groups())
 
-    def next_start(self, usage: Usage) -> float:
+    def next_start(self, usage: QueueUsage) -> float:
         """When a rate next lets a request go."""
         blocked = (limits for limits in self._groups() if not usage.allows(limits))
         return min(map(usage.free_at, blocked), default=math.inf)

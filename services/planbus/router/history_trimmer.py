@@ -52,7 +52,7 @@ class HistoryTrimmer:
     async def _trim(self, key: str, keep: int | None) -> bool:
         purger, cutoff = self._bus.facts.purger, time.time() - KEEP_GRACE_SECONDS
         unread, newest, through = await self._first_unread(key), deque[Version](), None
-        # The last answer of `_may_repeat`, since a step often writes a key many times.
+        # The last step for which `_may_repeat` was false, since a step often writes a key many times.
         finished, untagged = None, False
         async with contextlib.aclosing(purger.versions_of(key)) as versions:
             async for version in versions:

@@ -58,11 +58,11 @@ class Maintenance:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tasks, repeat = Tasks(), self._repeat
-        tasks.spawn(repeat("Retention", self._reaper.reap, self._retention_pause))
+        tasks.spawn(repeat("Retention", self._reaper.reap, self._retention_interval))
         tasks.spawn(repeat("The storage check", self._check_storage, lambda: 2 if self._storage_used else 10))
         tasks.spawn(repeat("Queue cleanup", self._clean_queues, lambda: _CLEANUP_SECONDS))
-        tasks.spawn(repeat("The timer check", self._fire_overdue, self._timer_pause))
-        tasks.spawn(repeat("Pausing queues", self._apply_pauses, self._pauses_pause))
+        tasks.spawn(repeat("The timer check", self._fire_overdue, self._timer_interval))
+        tasks.spawn(repeat("Pausing queues", self._apply_pauses, self._pauses_interval))
         tasks.spawn(repeat("Erasure", self._resume_erasures, lambda: 2))
         tasks.spawn(repeat("Trimming the world's history", self._trim_history, lambda: 5))
         if self._bus.restricted:
@@ -78,15 +78,15 @@ class Maintenance:
     async def _trim_history(self) -> int:
         return await self._trimmer.trim() if self._prefers(2) else 0
 
-    def _retention_pause(self) -> float:
+    def _retention_interval(self) -> float:
         longest = 5 if self._storage_used > ADMISSION_SHARE else 600
         return min(self._cluster.shortest_retention() / 10, longest)
 
-    def _timer_pause(self) -> float:
+    def _timer_interval(self) -> float:
         was_full = max(self._full_at, self._bus.storage_full_at) > self._timers_read_at - 2 * _OVERDUE_SECONDS
         return 1 if was_full else max(60, self._timers * _IDLE_SECONDS_PER_TIMER)
 
-    def _pauses_pause(self) -> float:
+    def _pauses_interval(self) -> float:
         return _CLEANUP_SECONDS if self._bus.registry.pauses is self._applied_pauses else 0
 
     async def _apply_pauses(self) -> int:
@@ -179,7 +179,7 @@ class Maintenance:
         return set() if status and status.ended and history.shared.memory else None
 
     async def _repeat(
-        self, what: str, work: Callable[[], Awaitable[int]], pause: Callable[[], float]
+        self, what: str, work: Callable[[], Awaitable[int]], interval: Callable[[], float]
     ) -> None:
         while True:
             began, done = time.monotonic(), 0
@@ -191,9 +191,9 @@ class Maintenance:
                 except (Refused, ConsumerRefused, NotGranted) as error:
                     self._bus.problems.report(what, f"{what} failed and will be retried: {error}")
             ended = time.monotonic()
-            # `pause` is called repeatedly, since a new policy may shorten it.
+            # `interval` is called repeatedly, since a new policy may shorten it.
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
-                idle = min(_IDLE_FACTOR * (ended - began), max(_IDLE_FACTOR * pause(), _MAX_IDLE_SECONDS))
-                if time.monotonic() >= ended + max(pause(), 0 if done else idle):
+                idle = min(_IDLE_FACTOR * (ended - began), max(_IDLE_FACTOR * interval(), _MAX_IDLE_SECONDS))
+                if time.monotonic() >= ended + max(interval(), 0 if done else idle):
                     break

@@ -14,7 +14,7 @@ from planbus.history.threads import starts_next
 from planbus.policy.budgets import NO_BALANCES
 from planbus.policy.policy import Policy
 from planbus.router import threads
-from planbus.router.accounting import Account, LedgerView
+from planbus.router.accounting import LedgerAccount, LedgerView
 from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import commands, current_timer
@@ -78,7 +78,7 @@ class RunProcessor:
         self._router = router
         self._history: History | None = None
         self._ledger = ledger or LedgerView(bus)
-        self._account = Account(bus, self._ledger)
+        self._account = LedgerAccount(bus, self._ledger)
         #: Also used to decode the run's inbox messages, so that a result that is in the log is read once.
         self.shared = SharedValues() if shared is None else shared
 
@@ -333,7 +333,7 @@ class RunProcessor:
 
     async def _load(self) -> History:
         history = await History.load(self._bus.log, self._run_id, self.shared)
-        self._account = Account(self._bus, self._ledger)
+        self._account = LedgerAccount(self._bus, self._ledger)
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:

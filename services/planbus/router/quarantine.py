@@ -31,7 +31,7 @@ _DRAIN_SECONDS = 1.0
 _KIND = "suspect"
 _URGENT = ("cancel", "router")
 
-Turn = Callable[[list[Delivery]], Awaitable[None]]
+Handler = Callable[[list[Delivery]], Awaitable[None]]
 #: Fails the run. The flag says whether the run's log may be replayed.
 Fail = Callable[[list[Delivery], bool], Awaitable[None]]
 
@@ -59,7 +59,7 @@ class Quarantine:
         self._open.set()
 
     async def handle(
-        self, token: str, deliveries: list[Delivery], reservation: Reservation, turn: Turn, fail: Fail
+        self, token: str, deliveries: list[Delivery], reservation: Reservation, turn: Handler, fail: Fail
     ) -> None:
         """Runs `turn` or `fail`, or defers the messages. Removes from `deliveries` those it defers early."""
         paused = token in self._paused and time.monotonic() < self._paused[token]
@@ -93,10 +93,10 @@ class Quarantine:
             if marker.deaths > 1:
                 log.warning("%d routers have died on run %s, which is now tried alone.", marker.deaths, token)
                 self._free_memory()
-            work: Turn = turn if marker.deaths < MAX_DEATHS else lambda batch: fail(batch, True)
+            work: Handler = turn if marker.deaths < MAX_DEATHS else lambda batch: fail(batch, True)
             await self._run_marked(token, version, marker, deliveries, reservation, work, self._open.set)
 
-    async def _run_shared(self, work: Turn, deliveries: list[Delivery]) -> None:
+    async def _run_shared(self, work: Handler, deliveries: list[Delivery]) -> None:
         await self._open.wait()
         self._active += 1
         try:
@@ -131,7 +131,7 @@ class Quarantine:
         earlier: _CrashMarker | None,
         deliveries: list[Delivery],
         reservation: Reservation,
-        work: Turn,
+        work: Handler,
         on_stall: Callable[[], None] = lambda: None,
     ) -> None:
         claims = self._bus.claims

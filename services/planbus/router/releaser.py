@@ -11,7 +11,7 @@ import time
 
 import msgspec
 
-from planbus.router.fair_queue import FairQueue, Limits, Usage, binding_starts
+from planbus.router.fair_queue import FairQueue, Limits, QueueUsage, binding_starts
 from planbus_bus.bus import Bus
 from planbus_bus.stores.held_calls import Depth, HeldRequest
 
@@ -63,7 +63,7 @@ class Releaser:
             await self._count_live(depth)
         now = time.time()
         self._starts = binding_starts(self._starts, now)
-        usage = Usage(self._live, depth.waiting, self._starts, now)
+        usage = QueueUsage(self._live, depth.waiting, self._starts, now)
         # If all of them fit, holding further requests would only add work.
         all_fit = len(self._waiting) <= room and not self._waiting.limited
         taken = self._waiting.take(min(room, _RELEASED_AT_ONCE), _BYTES_AT_ONCE, usage)
@@ -105,7 +105,7 @@ class Releaser:
         seqs = {stored.seq for stored in found}
         taken = [request for request in taken if request.seq in seqs]
         if limited := [request for request in taken if request.limits]:
-            spent = Usage((), 0, self._starts, now)
+            spent = QueueUsage((), 0, self._starts, now)
             for request in limited:
                 spent.add(request.limits)
             cell = _Cell([request.seq for request in limited], spent.starts)

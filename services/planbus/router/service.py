@@ -57,7 +57,7 @@ class Router:
         self._cluster = ClusterView(bus, expected=expected)
         self._partitions = Partitions(bus, self._cluster.roster, self._presence.id, self._deliver)
         self._timers = bus.timers.due(self._forward_timer)
-        self._messages = bus.threads.feed(self._on_message)
+        self._thread_messages = bus.threads.feed(self._on_thread_message)
         self._tasks = Tasks()
         bus.direct.routes.roster = self._cluster.roster
         self._scheduler = Scheduler(bus, self._cluster.roster, self._presence.id)
@@ -81,7 +81,7 @@ class Router:
         queues: list[Partitions | PullConsumer] = [
             self._partitions,
             self._timers,
-            self._messages,
+            self._thread_messages,
             self._fact_watcher.queue,
         ]
         heartbeat = bus.heartbeat(self._presence)
@@ -135,7 +135,7 @@ class Router:
     def _forward_timer(self, delivery: Delivery) -> None:
         self._tasks.spawn(delivery.nak_on_error(self._bus.timers.forward(delivery)))
 
-    def _on_message(self, delivery: Delivery) -> None:
+    def _on_thread_message(self, delivery: Delivery) -> None:
         self._tasks.spawn(delivery.nak_on_error(threads.on_message(self._bus, delivery)))
 
     def _on_pause_change(self) -> None:

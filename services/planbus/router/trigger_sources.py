@@ -51,7 +51,7 @@ class Batch:
 
 
 class Sources:
-    """All the triggers on one stream share each look at its end."""
+    """All the triggers on one stream share each read of its last sequence."""
 
     def __init__(self, bus: Bus, fresh_seconds: float) -> None:
         self._bus = bus

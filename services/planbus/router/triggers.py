@@ -143,7 +143,7 @@ class _Follower:
         self._changed_at, self._waiting_since = time.monotonic(), math.inf
 
     async def _is_declared(self, trigger: RunTrigger) -> bool:
-        """What comes after a service has said that it is ready must meet that service's declaration."""
+        """Reads the registry first: once a service is ready, only its declaration may fire."""
         await self._bus.registry.refresh()
         return self._bus.registry.triggers.get(trigger.app, {}).get(trigger.name) is trigger
 
@@ -171,13 +171,13 @@ class _Follower:
         runs = states.last_runs(state) if trigger.overlap == "skip" else []
         at_work = [run_id for run_id in runs if await self._is_at_work(run_id)]
         after = states.after_times(trigger, state, time.time(), at_work=next(iter(at_work), None))
-        await self._wait_for_room([envelope_of(trigger, after, firing) for firing in after.pending])
+        await self._wait_for_storage([envelope_of(trigger, after, firing) for firing in after.pending])
         if (is_stored := await self._store(trigger, after)) and after.skips != state.skips:
             log.warning("Trigger %s skipped a firing. %s", trigger.key, after.skips[-1].reason)
         return is_stored
 
-    async def _wait_for_room(self, envelopes: list[Envelope]) -> None:
-        """A flood of facts or messages waits where it is, as a client's submissions would."""
+    async def _wait_for_storage(self, envelopes: list[Envelope]) -> None:
+        """Firings pass storage admission as clients' submissions do. Until then they stay in their source."""
         for envelope in envelopes:
             async with self._bus.admission.admitting(len(msgspec.json.encode(envelope))):
                 pass
@@ -208,7 +208,7 @@ class _Follower:
     async def _submit(self, trigger: RunTrigger, state: TriggerState, batch: Batch) -> bool:
         bus = self._bus
         envelopes = [envelope_of(trigger, state, each) for each in batch.outcomes if isinstance(each, Firing)]
-        await self._wait_for_room(envelopes)
+        await self._wait_for_storage(envelopes)
         # That may have taken long, and meanwhile the trigger may have been paused or removed.
         if (await bus.triggers.get(trigger.key)).version != self._version:
             return False

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from planbus.policy.budgets import Balances, Cap
 from planbus.policy.ledger import group_for
-from planbus.router.core.balances import claim_of
+from planbus.router.core.balances import reservations_of
 from planbus.runs.state import Run
 from planbus.runs.usage import NO_USE, add_use, most_of
 from planbus_schemas.budgets import RunUsage, Spending, Use
@@ -17,8 +17,8 @@ _HOUR = 3600
 
 def entry_of(run: Run, caps: Sequence[Cap], balances: Balances) -> RunUsage:
     """It is empty for a run that no budget counts and that has cost nothing, so most runs store none."""
-    claim, usage, principal = claim_of(run, balances), run.usage, run.submission.principal
-    holds = bool(claim.probes) or claim.reserved != NO_USE
+    under_way, usage, principal = reservations_of(run, balances), run.usage, run.submission.principal
+    holds = bool(under_way.probes) or under_way.reserved != NO_USE
     if not (
         holds
         or (caps and usage.own_prices)
@@ -32,8 +32,8 @@ def entry_of(run: Run, caps: Sequence[Cap], balances: Balances) -> RunUsage:
         groups=dict([group_for(cap, principal) for cap in caps if cap.per not in (None, TENANT)]),
         spending=_spending(run),
         prices=dict(usage.own_prices),
-        reserved=claim.reserved,
-        probes=claim.probes,
+        reserved=under_way.reserved,
+        probes=under_way.probes,
         run_id=run.id if holds else None,
     )
 

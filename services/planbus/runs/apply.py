@@ -1,4 +1,4 @@
-"""`apply`: which handler each event goes to. Handlers decide nothing, so no policy can alter the past."""
+"""`apply`: which handler each event goes to. Handlers decide nothing, so replays ignore the policy."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, assert_never

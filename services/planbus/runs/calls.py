@@ -24,7 +24,7 @@ class Calls:
     estimates: Counter[tuple[str, float, int]] = field(default_factory=Counter)
     unknown: dict[Task, None] = field(default_factory=dict)
     succeeded_pools: set[str] = field(default_factory=set)
-    #: By fingerprint, the plan versions in which a call has failed.
+    #: By `StepFailed.fingerprint`, the plan versions in which a call has failed.
     failed: dict[str, set[int]] = field(default_factory=dict)
 
     def add_in_flight(self, task: Task, call: e.Dispatched, at: float) -> None:

@@ -47,7 +47,7 @@ class FactWaits:
 
     def on_checked(self, waits: Waits, event: e.WaitChecked) -> None:
         for wait in self.by_key[event.key]:
-            # A wait sees no version from before its first read, and a partial read is none.
+            # A wait sees no version from before its first read, and a partial read does not count as one.
             if wait.since is not None:
                 wait.since = max(wait.since, event.revision)
             elif not event.more:

@@ -39,7 +39,7 @@ class Planning:
     question: str | None = None
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None
-    #: Of the thread's message that is about to close the question.
+    #: The input of the thread's message that is about to close the question.
     answer_input: dict[str, Any] | None = None
     conversation: list[Message] = field(default_factory=list)
     #: The ids of a thread's messages, by their places in the conversation.

@@ -52,7 +52,7 @@ def visible_pools(private: PrivateApp | None, registered: Mapping[str, ToolSpec]
     return shared | {spec.pool: spec for spec in private.specs if is_private(private, spec.pool)}
 
 
-def routes(private: PrivateApp) -> object:
+def queue_layout(private: PrivateApp) -> object:
     """All that decides which queue a request goes to."""
     pools = has_tools(private) or {spec.name for spec in private.specs}
     return private.id, private.shares_planner, private.shares_planner and _has_model(private), pools

@@ -109,11 +109,11 @@ class Repeats:
         # The event has no fingerprints if it starts a child run, or comes from a log of format 1.
         self.index(made, call.fingerprints or fingerprints(call.pool, run.args(task)))
 
-    def index(self, made: MadeCall, marks: Iterable[str]) -> None:
-        for mark in marks:
-            if mark not in made.fingerprints:
-                made.fingerprints[mark] = None
-                self.by_fingerprint.setdefault(mark, []).append(made)
+    def index(self, made: MadeCall, new: Iterable[str]) -> None:
+        for fingerprint in new:
+            if fingerprint not in made.fingerprints:
+                made.fingerprints[fingerprint] = None
+                self.by_fingerprint.setdefault(fingerprint, []).append(made)
 
     def left_by(self, run: BaseRun, task: Task, pool: str) -> tuple[str, ...]:
         """The fingerprints of the task's calls to the pool that left an effect, or may have."""
@@ -121,8 +121,8 @@ class Repeats:
         return tuple(m for made in calls if made.pool == pool and made.fate(run) for m in made.fingerprints)
 
     def for_parent(self, run: BaseRun) -> tuple[str, ...]:
-        marks = [mark for made in self.made.values() if made.fate(run) for mark in made.fingerprints]
-        return tuple(marks[-MAX_PASSED:])
+        found = [each for made in self.made.values() if made.fate(run) for each in made.fingerprints]
+        return tuple(found[-MAX_PASSED:])
 
     def for_child(self, run: BaseRun, task: Task) -> list[SideEffect]:
         """What the step itself may not repeat, its child run may not either, however its goal is worded."""
@@ -132,8 +132,8 @@ class Repeats:
         left = MAX_PASSED
         for made in reversed(self.made.values()) if task.version > 1 else ():
             if left > 0 and made.precedes(task) and (fate := made.fate(run)):
-                marks = tuple(made.fingerprints)[-left:]
-                left -= len(marks)
+                passed = tuple(made.fingerprints)[-left:]
+                left -= len(passed)
                 effect = SideEffect(
                     run_id=run.id,
                     step=made.task.key,
@@ -142,7 +142,7 @@ class Repeats:
                     digest="",
                     fate=fate,
                     needs_again=True,
-                    fingerprints=marks,
+                    fingerprints=passed,
                 )
                 latest.append(effect)
         for effect in reversed(run.submission.effects):

@@ -34,7 +34,7 @@ class Run(BaseRun):
     # The time of the backup that it was restored from, and its plan's version in the first such backup.
     restored_from: float | None = None
     restored_version: int = 0
-    #: How often a command has changed what hosts it.
+    #: How many `RunHosted` events it has had.
     hostings: int = 0
     #: What it last reported to its parent.
     reported: Standing = field(default_factory=Standing)
@@ -124,7 +124,10 @@ class Run(BaseRun):
         self.nonce, self.traceparent, self.started_at = event.nonce, event.traceparent, at
         self.restored_from = submission.restored_from
         self.repeats.followed = {
-            mark: each for each in submission.effects if each.needs_again for mark in each.fingerprints
+            fingerprint: each
+            for each in submission.effects
+            if each.needs_again
+            for fingerprint in each.fingerprints
         }
         if submission.parent and submission.parent.allowance:
             self.usage.receive(submission.parent.allowance)

@@ -39,7 +39,7 @@ class StreamedText:
         self._calls: dict[str, tuple[str, int]] = {}
         #: What the planner last said while the plan went on, and how many calls came before that.
         self._interim, self._since = "", 0
-        #: How often it has done so. A reader is given the same words again as new ones.
+        #: How many such replies there were, so that a reader can tell a repeated text from the earlier one.
         self.interims = 0
 
     def add(self, piece: Streamed) -> None:

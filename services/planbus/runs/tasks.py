@@ -48,7 +48,7 @@ class Task:
     waited: tuple[str, ...] = ()
     #: A revision has given its key to another task.
     retired: bool = False
-    #: It had started when the user took the request back.
+    #: It had started when the planner dropped its step, after a message from the user.
     dropped: bool = False
 
     # Calls and their outcome (steps.py). `fallback_index` is 0 for the step's tool, n for its nth fallback.

@@ -42,7 +42,7 @@ RUN_MOVES: dict[Phase, dict[type, Phase]] = {
     Phase.STOPPING: {e.RunStopping: Phase.STOPPING, e.UndoBegan: Phase.STOPPING, e.RunEnded: Phase.ENDED},
     Phase.ENDED: {},
 }
-# All before the tombstone is erased, so a reader may meet it in any phase.
+# The records before a tombstone are removed, so a reader may meet it in any phase.
 for _moves in RUN_MOVES.values():
     _moves[e.RunDeleted] = Phase.ENDED
 _BOUND_TO_PHASES = {event for moves in RUN_MOVES.values() for event in moves}

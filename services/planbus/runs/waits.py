@@ -32,7 +32,7 @@ W = TypeVar("W", bound=Wait)
 
 @dataclass(slots=True, eq=False)
 class Waits:
-    """Only iteration takes time in proportion to the number of waits."""
+    """Indexed by kind and by deadline, so that only iteration visits every wait."""
 
     # How many there are, and how many of them are not external.
     count: int = 0

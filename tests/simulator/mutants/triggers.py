@@ -32,7 +32,7 @@ MUTANTS = {
         [
             before(
                 ROUTER,
-                "await self._wait_for_room([envelope_of(",
+                "await self._wait_for_storage([envelope_of(",
                 "for each in after.pending:",
                 "    await self._bus.inbox.send(envelope_of(trigger, after, each))",
             )

@@ -1,7 +1,7 @@
 """Whether a call fits the budgets that its run shares with others, such as a tenant's for the day.
 
-The core only reads `turn.balances`. The shell stores what `claim_of` gives before it appends the turn, and
-drops the turn if `still_fits` finds that another router has taken the money meanwhile.
+The core only reads `turn.balances`. The shell stores what `reservations_of` gives before it appends the turn,
+and drops the turn if `still_fits` finds that another router has taken the money meanwhile.
 """
 
 from collections import defaultdict
@@ -27,8 +27,8 @@ _POLL = Retries(backoff=0.1, max_backoff=5.0, jitter=0.5)
 _FREE = (RUN, CHECK, RULE)
 
 
-class Claim(NamedTuple):
-    """What a run's requests under way take from its budgets."""
+class Reservations(NamedTuple):
+    """What a run's requests in flight have reserved of its budgets, and when each pool's probe began."""
 
     reserved: Use
     probes: dict[str, float]
@@ -45,7 +45,7 @@ def _known(run: Run, balances: Balances, demand: Demand) -> Use | None:
 
 
 def _expected(run: Run, balances: Balances, demand: Demand) -> Use | None:
-    """What to reserve for one call, or None for a probe. Others' calls are the last thing to go by."""
+    """What to reserve for one call, or None for a probe. Prices outside its budgets are a last resort."""
     if demand.pool.endswith(_FREE) or {each.cap.unit for each in balances.each} <= {"runs"}:
         return NO_USE
     known, others = _known(run, balances, demand), balances.prices.get(demand.pool)
@@ -56,7 +56,7 @@ def _expected(run: Run, balances: Balances, demand: Demand) -> Use | None:
 
 
 def _least(run: Run, balance: Balance, demand: Demand) -> Use:
-    """What a refusal goes by. A costly call of the past may hold a cheap one back, but must not refuse it."""
+    """The cost by which a call is refused. A costly earlier call may delay a cheap one, but not fail it."""
     if demand.usd or demand.tokens:
         return Use(demand.usd, demand.tokens)
     found = [each[demand.pool] for each in (balance.lowest, run.usage.own_prices) if demand.pool in each]
@@ -75,14 +75,14 @@ def _under_way(run: Run) -> dict[Demand, int]:
     return calls
 
 
-def claim_of(run: Run, balances: Balances) -> Claim:
+def reservations_of(run: Run, balances: Balances) -> Reservations:
     reserved, probes = NO_USE, {}
     for demand, count in _under_way(run).items() if balances.each else ():
         if (cost := _expected(run, balances, demand)) is None:
             probes[demand.pool] = run.usage.requested_at.get(demand.pool, 0.0)
         elif cost != NO_USE:
             reserved = add_use(reserved, cost, count)
-    return Claim(reserved, probes)
+    return Reservations(reserved, probes)
 
 
 def _used(run: Run, balance: Balance) -> float:
@@ -99,7 +99,7 @@ def admits(turn: Turn, demand: Demand, step: str | None) -> bool:
     first = Use(runs=int(not (run.usage.requests or run.submission.parent)))
     if expected == first == NO_USE:
         return True
-    claim, need = claim_of(run, balances), add_use(expected or Use(), first)
+    under_way, need = reservations_of(run, balances), add_use(expected or Use(), first)
     blocked = None
     for each in balances.each:
         unit, limit = each.cap.unit, each.cap.limit
@@ -107,12 +107,12 @@ def admits(turn: Turn, demand: Demand, step: str | None) -> bool:
         if not (getattr(need, unit) or probes):
             continue
         sure = add_use(_least(run, each, demand), first)
-        used, held = _used(run, each), each.reserved + getattr(claim.reserved, unit)
+        used, held = _used(run, each), each.reserved + getattr(under_way.reserved, unit)
         if used >= limit or round(used + getattr(sure, unit), 9) > limit:
             _refuse(turn, each, used, getattr(sure, unit), step)
             return False
         probed_at = max(
-            each.probes.get(demand.pool, -PROBE_SECONDS), claim.probes.get(demand.pool, -PROBE_SECONDS)
+            each.probes.get(demand.pool, -PROBE_SECONDS), under_way.probes.get(demand.pool, -PROBE_SECONDS)
         )
         if (held and round(used + held + getattr(need, unit), 9) > limit) or (
             probes and turn.now < probed_at + PROBE_SECONDS
@@ -136,7 +136,7 @@ def _refuse(turn: Turn, balance: Balance, used: float, cost: float, step: str | 
 
 
 def _wait(turn: Turn, balance: Balance, pool: str, step: str | None) -> None:
-    """Nothing tells a run of another's settlement, so it looks again, ever more seldom."""
+    """A run is not notified when another frees its reservation, so it polls, with backoff."""
     waiting = turn.run.usage.waiting_since
     if pool not in waiting:
         turn.emit(e.AwaitingBudget(pool=pool, step=step, rule=balance.cap.rule))
@@ -146,15 +146,15 @@ def _wait(turn: Turn, balance: Balance, pool: str, step: str | None) -> None:
 
 def _overdrawn(run: Run, balances: Balances) -> Iterator[float]:
     """For each budget, by how much it is passed, and how many of the run's probes meet another's."""
-    claim = claim_of(run, balances)
+    under_way = reservations_of(run, balances)
     for each in balances.each:
         unit = each.cap.unit
         yield max(
-            round(_used(run, each) + each.reserved + getattr(claim.reserved, unit) - each.cap.limit, 9), 0
+            round(_used(run, each) + each.reserved + getattr(under_way.reserved, unit) - each.cap.limit, 9), 0
         )
         yield sum(
             abs(at - each.probes[pool]) < PROBE_SECONDS
-            for pool, at in claim.probes.items()
+            for pool, at in under_way.probes.items()
             if pool in each.probes
         )
 

@@ -240,7 +240,7 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
 
 
 def _is_far_from_limits(turn: Turn) -> bool:
-    """Whether any call may start: nothing bounds money, and the run's own counts have room."""
+    """Whether any call may start: nothing bounds money, and the run has steps and calls left."""
     usage, limits = turn.run.usage, turn.limits
     counts_fit = usage.calls < limits.calls and usage.steps < limits.steps
     is_alone = not (usage.allowance or turn.run.children or turn.balances.each)

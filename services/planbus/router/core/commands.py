@@ -142,7 +142,7 @@ _OtherRunCommand = SendToRun | PollChild | SyncThread | AdvanceThread
 _CallCommand = Send | SendDirectly | Probe | Withdraw | Interrupt
 Command = _CallCommand | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
 
-_SETTLED = (StepStatus.SUCCEEDED, StepStatus.UNDONE, StepStatus.FAILED)
+_FINISHED = (StepStatus.SUCCEEDED, StepStatus.UNDONE, StepStatus.FAILED)
 _CANCEL_SECONDS = 86_400
 _READING = {e.Retrying, e.Looking, e.WaitBegan, e.WaitDue, e.WaitChecked}
 _SPEAKING = {e.RunStarted, e.MessageReceived, e.QuestionAsked, e.QuestionClosed, e.Continued, e.RunEnded}
@@ -199,7 +199,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield ResolveDispute(dispute, event.answer, f"{dispute.rule}: {who} chose it")
                 if run.watched or run.fact_waits.idle or run.fact_waits.generation:
                     yield Unwatch()
-                left = (task for task in run.tasks.values() if task.status not in _SETTLED)
+                left = (task for task in run.tasks.values() if task.status not in _FINISHED)
                 yield from _cancel_calls(run, left, limits)
                 if event.status is not RunStatus.SUCCEEDED:
                     code = event.error and event.error.code

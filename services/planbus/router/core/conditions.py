@@ -1,4 +1,4 @@
-"""`when`: whether a step or an item is skipped. All that it goes by is final by the time it is ready."""
+"""`when`: whether a step or an item is skipped. The values that it tests are final once the task is ready."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -47,7 +47,7 @@ def reason_to_skip(turn: Turn, task: Task) -> str | None:
     step, lookup, is_item = task.step, turn.run.scope(task), task.parent is not None
     needed: Iterable[Reference | None]
     if step.when:
-        # It reads what was skipped as null. But null is no list.
+        # A step with `when` reads a skipped step as null, but its `for_each` still needs a list.
         needed = [list_reference(step)]
     else:
         needed = references_at_item(step) if is_item else references_to_steps(step)

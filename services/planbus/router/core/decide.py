@@ -33,7 +33,7 @@ from planbus.router.core import (
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
 from planbus.router.core.turn import Environment, Slots, Turn
-from planbus.runs.private import host_id, hosted, routes
+from planbus.runs.private import host_id, hosted, queue_layout
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
@@ -161,7 +161,7 @@ def _read(turn: Turn, arrival: Arrival) -> None:
     match payload:
         case m.Returned() | m.Failed() | m.Clarify():
             if isinstance(payload, m.Failed) and payload.failure.layer:
-                # An executor has no say in which layer is to blame.
+                # The router attributes the failure to a layer, whatever the executor says.
                 failure = Failure(payload.failure.code, payload.failure.message)
                 payload = msgspec.structs.replace(payload, failure=failure)
             # Only a child run's own report completes its step.
@@ -198,7 +198,7 @@ def _host(turn: Turn, host: m.Host, sender: str) -> None:
     after = hosted(before, turn.run.id, host, inherited=sender == _ROUTER)
     if turn.run.end or after.private is None or after == before:
         return
-    moved = before.private is None or routes(before.private) != routes(after.private)
+    moved = before.private is None or queue_layout(before.private) != queue_layout(after.private)
     turn.emit(e.RunHosted(private=after.private, policy=after.policy, moved=moved))
 
 

@@ -244,12 +244,12 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
         interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.fallback_index
         succeeded, expect = item.status is StepStatus.SUCCEEDED, task.step.expect
         if interrupted or (succeeded and (expect is None or not tight_violations(expect, item.value))):
-            earlier.setdefault(step_outcomes.fingerprint(turn, item), []).append(index)
+            earlier.setdefault(step_outcomes.first_call_digest(turn, item), []).append(index)
     earlier.pop(None, None)
     reused = {}
     for index, value in enumerate(values if earlier else ()):
         item = replace(task, parent=task, item=value, position=index)
-        places = earlier.get(step_outcomes.fingerprint(turn, item))
+        places = earlier.get(step_outcomes.first_call_digest(turn, item))
         if places and not conditions.will_be_skipped(turn, item):
             reused[index] = places.pop()
     return reused

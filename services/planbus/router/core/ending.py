@@ -36,7 +36,8 @@ def stop_and_undo(turn: Turn) -> None:
     # Even a cancel waits for child runs: their undos may need a person, who is reached through this run.
     while not (run.calls.withdrawing or run.awaited):
         undoing = _has_undos(run)
-        effects_under_way = any(_has_effect(f) and not f.call.settle for f in run.calls.in_flight.values())
+        in_flight = run.calls.in_flight.values()
+        effects_under_way = any(_has_effect(sent) and not sent.call.settle for sent in in_flight)
         if effects_under_way and (undoing or not run.stop.interrupt):
             return
         if budget.awaits_costs(turn):
@@ -79,7 +80,8 @@ def _undo_under_way(run: Run) -> bool:
 
 def _has_undos(run: Run) -> bool:
     """Whether there is something to undo, or may be once calls end and unknown outcomes are resolved."""
-    undecided = [*(f.task for f in run.calls.in_flight.values() if _has_effect(f)), *run.calls.unknown]
+    undecided = [sent.task for sent in run.calls.in_flight.values() if _has_effect(sent)]
+    undecided += run.calls.unknown
     return bool(run.effects.undoable) or _undo_under_way(run) or any(task.step.undo for task in undecided)
 
 

@@ -87,11 +87,11 @@ def _known_arguments(turn: Turn, task: Task, fresh: Mapping[str, Step]) -> Itera
 def _repeated(
     run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[MadeCall], bool]
 ) -> str | None:
-    for mark in fingerprints_of(spec, args):
-        if effect := run.repeats.followed.get(mark):
+    for fingerprint in fingerprints_of(spec, args):
+        if effect := run.repeats.followed.get(fingerprint):
             what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'
             return f"it repeats a call of {what}. Leave it out. {_MEANT}"
-        for made in run.repeats.by_fingerprint.get(mark, ()):
+        for made in run.repeats.by_fingerprint.get(fingerprint, ()):
             if counts(made) and (how := made.fate(run)):
                 done = made.task
                 has_result = done.status is StepStatus.SUCCEEDED and not (done.retired or done.parent)

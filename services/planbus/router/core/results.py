@@ -58,7 +58,7 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
     elif isinstance(result, Clarify):
         _clarify(turn, task, result)
     elif result.took_effect == "yes" and call.effect != "read":
-        # Neither a fallback nor `optional` may pass over an effect whose result is unusable.
+        # Neither a fallback nor `optional` may hide an effect whose result is unusable.
         # A child run that failed did only a part of its work, which the step's undo is not meant for.
         complete = not (call.child and result.failure.code is Code.CHILD_FAILED)
         step_outcomes.escalate(turn, task, result.failure, "the call took effect", took_effect=complete)
@@ -131,13 +131,13 @@ def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, known: Failure, 
 
 
 def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
-    flights = turn.run.calls.in_flight
+    in_flight = turn.run.calls.in_flight
     # Backwards, because each goes back to the front of its queue.
     for call in reversed(withdrawal.withdrawn):
-        if (sent := flights.get(call)) and sent.withdrawing:
+        if (sent := in_flight.get(call)) and sent.withdrawing:
             _withdrawn(turn, sent)
     for call in withdrawal.started:
-        if (sent := flights.get(call)) and sent.withdrawing:
+        if (sent := in_flight.get(call)) and sent.withdrawing:
             _started(turn, sent)
 
 

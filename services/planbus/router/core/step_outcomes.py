@@ -43,7 +43,7 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
 
 def _observe_rule(turn: Turn, task: Task) -> str | None:
     """The rule under which the planner is to see the task's outcome, if any."""
-    # A planner that has had no part in the run, whose plan was submitted, has nothing to put right.
+    # A planner that has had no part in the run, whose plan was submitted, has no plan of its own to revise.
     if task.correction and turn.run.planning.planned:
         return "a corrected call"
     observe, rule = turn.setting_for("observe", task)
@@ -58,7 +58,7 @@ def succeeded_late(turn: Turn, task: Task) -> bool:
 
 
 def _becomes_unknown(turn: Turn, task: Task, failure: Failure) -> bool:
-    """The retries are over. If an earlier attempt may have taken effect, nothing may pass over that."""
+    """The retries are over. If an earlier attempt may have taken effect, the outcome is unknown."""
     if not task.uncertain.attempts or task.status is StepStatus.UNKNOWN:
         return False
     if not succeeded_late(turn, task):
@@ -141,17 +141,17 @@ def escalate(
         return
     run = turn.run
     replanning = run.stop is None and turn.has_planner
-    mark = (fingerprint(turn, task) or _fingerprint(task, task.template(0))) if replanning else None
+    call = (first_call_digest(turn, task) or _call_digest(task, task.template(0))) if replanning else None
     turn.emit(
         e.StepFailed(
-            step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=mark
+            step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=call
         )
     )
-    if mark is None:
+    if call is None:
         stop_for_step(turn, task, "no planner")
         return
     repeats, rule = turn.setting("repeats")
-    if (times := len(run.calls.failed[mark])) >= repeats:
+    if (times := len(run.calls.failed[call])) >= repeats:
         message = (
             f"No progress: the planner offered the same call {times} times, and each time it failed. "
             f'Step "{task.key}" ({task.tool}): {failure.message}'
@@ -162,17 +162,17 @@ def escalate(
         reconsider(turn, Trigger(reason, task.key, failure.message, change), "planner")
 
 
-def fingerprint(turn: Turn, task: Task) -> str | None:
+def first_call_digest(turn: Turn, task: Task) -> str | None:
     """The same for any two tasks that would make the same first call. None if that is not known yet."""
     if task.unmet or (task.step.for_each is not None and task.parent is None):
         return None
     try:
-        return _fingerprint(task, turn.resolve(task.template(0), task))
+        return _call_digest(task, turn.resolve(task.template(0), task))
     except BadReference:
         return None
 
 
-def _fingerprint(task: Task, args: dict[str, Any]) -> str:
+def _call_digest(task: Task, args: dict[str, Any]) -> str:
     """Arguments that are left to `fill` are represented by everything that the model is given for them."""
     step = task.step
     if step.wait or step.prompt is not None:

@@ -94,7 +94,7 @@ def _answer_schema(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
-    """A tool's `settle` gives a result, or a ToolError for "nothing happened". All else is no verdict."""
+    """A tool's `settle` gives a result, or a ToolError for "nothing happened". Nothing else settles it."""
     assert task.failure
     if isinstance(result, Returned):
         step_outcomes.succeed(turn, task, result.value, result.replan)

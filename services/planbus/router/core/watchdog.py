@@ -142,6 +142,6 @@ def arm(turn: Turn) -> None:
         _arm_for_direct_calls(turn)
     if not run.stop:
         turn.check_at(run.started_at + turn.limits.seconds)
-    spent = run.timer_at is not None and turn.now >= run.timer_at
-    if spent or (turn.wake_by is not None and (run.timer_at is None or turn.wake_by < run.timer_at)):
+    has_fired = run.timer_at is not None and turn.now >= run.timer_at
+    if has_fired or (turn.wake_by is not None and (run.timer_at is None or turn.wake_by < run.timer_at)):
         turn.emit(e.TimerSet(at=turn.wake_by))

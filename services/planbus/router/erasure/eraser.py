@@ -32,14 +32,14 @@ BY = "an erasure"
 RESUME_SECONDS = 5.0
 _UNFINISHED_SECONDS, _MAX_INTERVAL = 60.0, 86_400.0
 # How long an ended run is given for its last results, which report their cost.
-_SETTLE_SECONDS = 5.0
+_LAST_RESULTS_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 # For how long a run's calls are assumed able to start, if its log cannot be replayed.
 _UNKNOWN_SECONDS = 7 * 86_400
 
 
 @dataclass
-class Progress:
+class ErasureProgress:
     """What one attempt has found and done."""
 
     runs: set[str] = field(default_factory=set)
@@ -55,7 +55,7 @@ async def resume_due(bus: Bus) -> int:
     """For a router. Returns the number of erasures that it went on with."""
     due = [(version, order) async for version, order in Erasures(bus).all() if order.due <= time.time()]
     for version, order in due:
-        await Eraser(bus, order, version).run(_SETTLE_SECONDS)
+        await Eraser(bus, order, version).run(_LAST_RESULTS_SECONDS)
     return len(due)
 
 
@@ -63,13 +63,13 @@ class Eraser:
     def __init__(self, bus: Bus, order: Order, version: int) -> None:
         self._bus, self._order, self._version = bus, order, version
         self._store, self._search = Erasures(bus), Search(bus, order)
-        self._progress = Progress()
+        self._progress = ErasureProgress()
         # By run, whether it has had its tombstone.
         self._marks: dict[str, bool] = {}
         self._cancelled: set[str] = set()
         self._searched_at, self._revision = order.searched_at, order.revision
 
-    async def run(self, seconds: float) -> Progress:
+    async def run(self, seconds: float) -> ErasureProgress:
         """`seconds` bounds the wait for live runs, and the search for new ones."""
         progress, deadline = self._progress, time.monotonic() + seconds
         self._marks = await marked_runs(self._bus, self._order, forget=True)
@@ -165,7 +165,9 @@ class Eraser:
                     run, seq = history.run, history.seq
                     # While a message is unacknowledged, the commands of the last record may be unsent.
                     waiting = await anext(bus.inbox.pending(None, run_id), None)
-                    if (waiting or run.calls.in_flight) and abs(now - history.last.at) < _SETTLE_SECONDS:
+                    if (waiting or run.calls.in_flight) and abs(
+                        now - history.last.at
+                    ) < _LAST_RESULTS_SECONDS:
                         return
         if run.deleted_by is None:
             await bus.purger.delete(tombstone_of(run, BY, now), seq)

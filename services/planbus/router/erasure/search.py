@@ -99,7 +99,7 @@ class Search:
                 erased.add(origin.run_id)
                 owners.add(owner_key(origin.app, origin.principal))
                 if origin.key is not None:
-                    # They have its input, and ids that do not tell.
+                    # Its forks have its input, and their ids do not show that they are for a fact.
                     found.runs |= await self._forks_of(origin)
                     erased |= found.runs
             elif origin.key is not None:
