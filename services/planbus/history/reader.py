@@ -43,15 +43,19 @@ class LogReader(ABC):
     @abstractmethod
     def apply(self, seq: int, record: Record) -> None: ...
 
+    def advance(self, seq: int, record: Record | None) -> None:
+        """Moves past the log's next message, and applies it if it is a record."""
+        if record:
+            # A log starts again when its id is reused after retention, or a run is ended with no replay.
+            if self.last and record.events and isinstance(record.events[0], RunStarted):
+                self.reset(self._run_id)
+            self.apply(seq, record)
+        self.seq, self.last = seq, record or self.last
+
     async def read_new(self, up_to: float = math.inf) -> AsyncIterator[Record]:
         """Applies and yields each new record, up to the sequence `up_to`."""
         async for seq, record in self._log.read(self._run_id, self.seq, self.shared):
-            if record:
-                # A log starts again when its id is reused after retention, or a run is ended with no replay.
-                if self.last and record.events and isinstance(record.events[0], RunStarted):
-                    self.reset(self._run_id)
-                self.apply(seq, record)
-            self.seq, self.last = seq, record or self.last
+            self.advance(seq, record)
             if record:
                 yield record
             if seq >= up_to:
