@@ -167,7 +167,11 @@ function panel(chosen, href) {
       { "aria-label": "Inbox" },
       h("a.button", { key: "list", href: changed(UNSELECTED) }, "All questions"),
       onward,
-      h("p", chosen.closed ? closedTag(chosen) : shown && isSent(shown) && tag("stored")),
+      h(
+        "p",
+        chosen.closed ? closedTag(chosen) : shown && isSent(shown) && tag("stored"),
+        chosen.closed?.by && `by ${chosen.closed.by}`,
+      ),
     ),
   );
 }
