@@ -127,3 +127,18 @@ def test_the_page_gets_long_threads_and_long_lists_in_pages(chat):
     rest = user.get("page/threads", cursor=first["next"])
     names = [each["id"].partition("::")[2] for each in first["threads"] + rest["threads"]]
     assert (names, rest["next"]) == (["long", *(f"t{number}" for number in range(51, -1, -1))], None)
+
+
+@pytest.mark.slow
+def test_the_page_gets_a_message_that_no_router_has_seen(server, services):
+    place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
+    process = services.spawn(
+        "console", *place, "--listen", "127.0.0.1:0", env={"PLANBUS_CONSOLE_TOKEN": TOKEN}
+    )
+    api = Api(link_of(process))
+    api.place = place
+    user = signed_in(api, "ada", "client", tenant="acme")
+    run = send(user, "early", "Hi")["run_id"]
+    view = user.get("page/threads/early")
+    assert view["messages"] == [{"position": 1, "role": "user", "content": "Hi", "run_id": None}]
+    assert (view["live"], view["cannot_send"]) == ({"run_id": run, "status": "planning"}, None)

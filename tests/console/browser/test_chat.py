@@ -176,3 +176,21 @@ def test_a_tenants_user_sees_its_own_threads_and_writes_only_to_those_it_began(s
     expect(words(page).last).to_have_text("You said: mine")
     write(page, "again")
     expect(words(page).last).to_have_text("You said: again")
+
+
+def test_a_new_thread_whose_reply_was_lost_is_started_again_only_on_purpose(page, visit, api, hold):
+    tenant = unique("tenant")
+    visit("threads")
+    button(page, "New thread").click()
+    page.get_by_role("textbox", name="Message").fill("Hi")
+    page.get_by_label("Principal").fill(f'{{"tenant": "{tenant}"}}')
+    held = hold("/messages$")
+    button(page, "Send").click()
+    held.lose()
+    expect(page.get_by_text("The message may have arrived.")).to_be_visible()
+    page.get_by_label("Principal").fill(f'{{"tenant": "{tenant}", "user": "ada"}}')
+    button(page, "Send").click()
+    expect(page.get_by_text("An earlier try, with other values, did start thread")).to_be_visible()
+    assert len(api.get("page/threads", text=tenant)["threads"]) == 1
+    button(page, "Send").click()
+    expect(page.get_by_placeholder(f"Write as ada · {tenant}")).to_be_visible()

@@ -116,7 +116,7 @@ def test_a_pause_holds_calls_and_is_noticed_on_every_page(page, visit, api):
     button(page, "Pause…").click()
     page.get_by_label("Reason").fill(MARKUP)
     button(page, "Pause").click()
-    expect(page.get_by_role("list", name="Pauses")).to_contain_text(f"By console, just now: {MARKUP}")
+    expect(page.get_by_role("list", name="Pauses")).to_contain_text(f"By console, just now: “{MARKUP}”")
     run = api.start(step("a", "echo", {"value": 1}), app="shop")
     expect(page.get_by_role("row", name="shop:echo").locator(".number").first).to_have_text("1")
     visit("world")

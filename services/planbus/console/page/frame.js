@@ -1,6 +1,6 @@
 // The frame around every view: the top bar, the notices, and the signed-in user's dialog.
 
-import { isConfined, may, me, stored } from "./api.js";
+import { isConfined, may, me, signer, stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";
 import { h, show } from "./dom.js";
 import { relative, some } from "./format.js";
@@ -51,8 +51,11 @@ function navigation(view, waiting, redraw) {
   );
 }
 
-const userName = () =>
-  [me.name ?? (stored.get("name").trim() || "Operator"), me.tenant].filter(Boolean).join(" · ");
+/** The console's own token has no name, so its button also tells where to set one. */
+const userLabel = () =>
+  me?.name
+    ? [[me.name, me.tenant].filter(Boolean).join(" · "), h("span.unseen", " Settings")]
+    : [me && `${signer() ?? "console"} · `, "Settings"];
 
 export function drawFrame(state, signOut) {
   const { view, deployment, waiting, trouble } = state;
@@ -63,12 +66,7 @@ export function drawFrame(state, signOut) {
     me && navigation(view, waiting, () => drawFrame(state, signOut)),
     h("span.pulse", { class: trouble ? "is-failed" : "is-succeeded" }, trouble ? "Not live" : "Live"),
     h("button.quiet", { onclick: help, "data-key": "?" }, "Keys"),
-    h(
-      "button.user.quiet",
-      { onclick: () => account(deployment, signOut) },
-      me && h("span", userName()),
-      h("span", { class: me && "unseen" }, " Settings"),
-    ),
+    h("button.user.quiet", { onclick: () => account(deployment, signOut) }, userLabel()),
     may("client") && h("button.primary", { onclick: () => startRun(deployment), "data-key": "n" }, "New run"),
   );
   const idle = deployment?.routers === 0 && [
@@ -103,7 +101,7 @@ const identity = (deployment) =>
       "Expires",
       me.expires_at
         ? `${new Date(me.expires_at * 1000).toLocaleString()} (${relative(me.expires_at)})`
-        : "Not by itself",
+        : "Never",
     ],
     ["Namespace", deployment?.namespace],
   );

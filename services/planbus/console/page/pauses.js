@@ -10,7 +10,7 @@ import { refresh } from "./route.js";
 export const pausedName = ({ name }) => name.replace(/^(.*):\*$/, "all of app $1");
 
 export const pausedBy = ({ by, at, reason }) =>
-  `By ${by || "someone unnamed"}, ${relative(at)}${reason ? `: ${reason}` : "."}`;
+  `By ${by || "someone unnamed"}, ${relative(at)}${reason ? `: “${reason}”` : "."}`;
 
 export function pauseList(pauses) {
   const line = (pause) =>

@@ -76,7 +76,7 @@ function panel({ version, text, changes }, latest, app) {
     { key: version.version },
     h(
       "header",
-      h("h2", `Version ${version.version} of ${ownerOf(app)}`),
+      h("h2", `Version ${version.version} of the policy of ${ownerOf(app)}`),
       isInForce ? tag("current", "succeeded") : !isLatest && tag("replaced"),
     ),
     fields(

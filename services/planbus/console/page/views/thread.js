@@ -27,6 +27,7 @@ export const drawn = () => toEnd();
 
 export function left() {
   state.reply?.stop();
+  resized.disconnect();
   state = fresh();
 }
 
@@ -105,7 +106,7 @@ export function draw({ thread, settled }, route) {
         ? h("a.aside", { key: "latest", href: changed({ before: "" }) }, "Latest messages")
         : kept("jump", () => h("button.jump", { hidden: true, onclick: toEnd }, "Go to the end ↓")),
     ),
-    thread.cannot_send ? h("p.soft", thread.cannot_send) : kept("box", () => box(thread.id)),
+    thread.cannot_send ? h("p.soft", thread.cannot_send) : kept("box", () => box(thread)),
   ];
 }
 
@@ -171,6 +172,8 @@ function toEnd() {
   if (pane) pane.scrollTop = pane.scrollHeight;
 }
 
+// A notice, a longer message or a phone's keyboard makes the pane shorter.
+const resized = new ResizeObserver(() => drawReplySoon());
 let frame = 0;
 
 function drawReplySoon() {
@@ -180,6 +183,7 @@ function drawReplySoon() {
 function drawReply() {
   const [{ thread, reply }, pane] = [state, log()];
   if (!thread || !pane) return;
+  if (state.pane !== pane) resized.observe((state.pane = pane));
   // What the planner says while its plan goes on is in the transcript too.
   const said = thread.messages.findLast((each) => each.role === "assistant" && each.run_id === reply?.run);
   const text = reply && reply.text !== said?.content && reply.text;
@@ -215,7 +219,7 @@ function draftOf(id) {
   return draft;
 }
 
-function box(id) {
+function box({ id, user }) {
   const draft = draftOf(id);
   const onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.ctrlKey || event.metaKey)
@@ -227,7 +231,9 @@ function box(id) {
     rows: 2,
     required: true,
     "aria-label": "Message",
-    placeholder: "Enter sends. Shift Enter starts a new line.",
+    placeholder: user ? `Write as ${user}` : "Write a message",
+    title: "Enter sends. Shift Enter starts a new line.",
+    enterkeyhint: "send",
     oninput: () => (draft.text = field.value),
     onkeydown,
   });

@@ -56,13 +56,20 @@ const line = (thread) =>
 let draft = null;
 
 function newDraft() {
-  const id = `chat-${newId()}`;
-  return {
-    id,
+  const made = {
+    id: `chat-${newId()}`,
     text: h("textarea", { rows: 3, required: true, autofocus: true }),
     principal: h("textarea.code", { rows: 1, placeholder: '{"tenant": "acme"}', spellcheck: "false" }),
-    send: messageSender((body) => post(`${threadPath(id)}/messages`, body)),
+    send: messageSender((body) => post(`${threadPath(made.id)}/messages`, body).catch(renamed)),
   };
+  const renamed = (error) => {
+    if (error.code === "conflict") {
+      error.message = `An earlier try, with other values, did start thread ${made.id}. Send this again to start a second one.`;
+      made.id = `chat-${newId()}`;
+    }
+    throw error;
+  };
+  return made;
 }
 
 async function startThread() {

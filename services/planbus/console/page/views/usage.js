@@ -114,7 +114,7 @@ function budget(each) {
     ),
     h(
       "p",
-      `${write(each.used)} of ${write(each.limit)} per ${each.window}`,
+      `${each.unit === "usd" ? write(each.used) : number(each.used)} of ${write(each.limit)} per ${each.window}`,
       each.reserved > 0 && `, and ${write(each.reserved)} reserved`,
     ),
     h("small", "Resets ", time(each.resets_at), `, at ${dated(each.resets_at)}`),
