@@ -100,8 +100,11 @@ def test_a_revised_run_with_a_child_is_shown_whole(api):
     assert (overview["cost"]["used"]["usd"], overview["cost"]["limits"]["usd"]) == (0.5, 2)
     detail = api.get(f"{page}/step", step="try")
     assert (detail["arguments"]["value"], detail["result"]["value"]) == ({"text": "mend it"}, "mend it")
-    calls = [span["outcome"] for span in detail["attempts"] if span["kind"] == "attempt"]
-    assert calls == ["tool_error", "retry", "ok"]
+    calls = [
+        [span["outcome"] for span in each["attempts"] if span["kind"] == "attempt"]
+        for each in (*detail["earlier"], detail)
+    ]
+    assert calls == [["tool_error"], ["retry", "ok"]]
     versions = api.get(f"{page}/versions")
     assert versions["versions"][1]["triggers"][0]["reason"] == "failure"
     assert versions["changes"]["changed"][0]["changes"][0]["new"] == "shaky"
