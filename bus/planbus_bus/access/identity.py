@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import WorldKeys
-from planbus_schemas.names import checked, principal_value
+from planbus_schemas.names import TENANT, USER, checked, principal_value
 
 CallerRole = Literal["observer", "client", "approver", "admin"]
 CALLER_ROLES: tuple[CallerRole, ...] = get_args(CallerRole)
 
 _MAX_NAME_LENGTH = 200
 # A tenant goes into ids and into patterns of keys, where ":", "/" or "*" would reach into another's.
-_TENANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
+_VALID_TENANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -41,7 +41,7 @@ class Identity(Struct, frozen=True, kw_only=True):
         return self.apps is None or app in self.apps
 
     def reaches(self, app: str, principal: Mapping[str, Any]) -> bool:
-        return self.reaches_app(app) and self.tenant in (None, principal_value(principal, "tenant"))
+        return self.reaches_app(app) and self.tenant in (None, principal_value(principal, TENANT))
 
 
 def named_identity(
@@ -61,11 +61,11 @@ def named_identity(
             f"{name!r:.100} cannot be a name: use 1 to {_MAX_NAME_LENGTH} printable characters, "
             "with no space at either end."
         )
-    if tenant is not None and not _TENANT.fullmatch(tenant):
+    if tenant is not None and not _VALID_TENANT.fullmatch(tenant):
         raise BadInput(
             f"{tenant!r:.100} cannot be a tenant: use 1 to 64 letters, digits, '.', '@', '-' or '_'."
         )
-    if (entries := dict(entries or {})).keys() & {"tenant", "user"}:
+    if (entries := dict(entries or {})).keys() & {TENANT, USER}:
         raise BadInput("The principal's `tenant` and `user` are the tenant and the name. Leave them out.")
     return Identity(
         name=name,
@@ -74,6 +74,6 @@ def named_identity(
         apps=None if apps is None else tuple(checked("app name", app) for app in apps),
         goals_only=goals_only,
         world=WorldKeys() if world is None and tenant is not None else world,
-        principal=({} if tenant is None else {"tenant": tenant}) | {"user": name} | entries,
+        principal=({} if tenant is None else {TENANT: tenant}) | {USER: name} | entries,
         expires_at=expires_at,
     )

@@ -16,8 +16,8 @@ from planbus_bus.stores.calls import queue_of_subject
 from planbus_bus.stores.claims import Cell
 from planbus_bus.stores.dead_letters import key_of
 from planbus_bus.stores.fact_codec import Entry
-from planbus_bus.stores.indexes import open_summary
 from planbus_bus.stores.registry import open_entry
+from planbus_bus.stores.run_entries import open_run_entry
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.stores.watches import Watch
 from planbus_bus.subjects import token
@@ -90,7 +90,7 @@ async def _check(bus: Bus, area: str, stored: Stored) -> None:
             if not isinstance(asked, m.Asked) or tokens != [token(asked.question.run_id), asked.question.id]:
                 raise MalformedMessage("it is not the question that its subject names")
         case "run":
-            open_summary(stored)
+            open_run_entry(stored)
         case "claim" if tokens[0] == "message":
             await bus.threads.open(stored)
         case "claim":

@@ -11,14 +11,14 @@ from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of,
 from planbus_bus.provisioning.partitions import transform
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
-from planbus_bus.transport.api import Refused, RetryBudget
+from planbus_bus.transport.api import NAME_IN_USE, Refused, RetryBudget
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
 
 _AWAITED_TRIES = 30
-_NAME_IN_USE, _NO_PEERS, _NO_CLUSTER = 10058, 10005, 10074
+_NO_PEERS, _NO_CLUSTER = 10005, 10074
 _NO_RESERVATION, _NO_MORE_STREAMS = 10047, 10027
 _OVER_LIMIT_SECONDS = 2.0
 _OVER_LIMIT_FIX = "Raise the account's limit, or delete streams that it no longer needs."
@@ -93,18 +93,14 @@ def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
     return config
 
 
-async def _streams_of(js: JetStream, subject: str) -> list[str]:
-    return (await js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
-
-
 async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
     """The areas whose streams do not exist yet. It also sets `subjects.merged`."""
-    existing, claims = await _streams_of(js, f"{subjects.root}.>"), subjects.stream("claim")
+    existing, claims = await js.streams_of(f"{subjects.root}.>"), subjects.stream("claim")
     separate = Subjects(subjects.namespace)
     if any(separate.stream(area) in existing for area in MERGED_AREAS):
         subjects.merged = False
     elif claims in existing:
-        subjects.merged = claims in await _streams_of(js, subjects.under(MERGED_AREAS[0]))
+        subjects.merged = claims in await js.streams_of(subjects.under(MERGED_AREAS[0]))
     return [area for area in subjects.areas() if subjects.stream(area) not in existing]
 
 
@@ -234,7 +230,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
             await js.api(f"STREAM.CREATE.{config['name']}", config)
             return
         except Refused as refusal:
-            if refusal.code == _NAME_IN_USE:
+            if refusal.code == NAME_IN_USE:
                 return
             if refusal.code == _NO_CLUSTER and _chosen_replicas():
                 raise BadInput(
@@ -278,7 +274,7 @@ async def review_replicas(js: JetStream, subjects: Subjects) -> None:
     if not js.connection.clustered:
         return
     wanted, short = _wanted_replicas(js), []
-    for name in await _streams_of(js, f"{subjects.root}.>"):
+    for name in await js.streams_of(f"{subjects.root}.>"):
         config = (await js.api(f"STREAM.INFO.{name}"))["config"]
         if name.startswith(subjects.stream("")) and config["num_replicas"] < wanted:
             short.append(config)

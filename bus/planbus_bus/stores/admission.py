@@ -14,7 +14,7 @@ from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.held_calls import HeldCalls
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import Overloaded, StorageFull
-from planbus_schemas.names import principal_value
+from planbus_schemas.names import TENANT, principal_value
 
 #: New runs may fill this share of the storage. The rest is for those that have been accepted.
 ADMISSION_SHARE = 0.8
@@ -100,7 +100,7 @@ class StorageAdmission(Component):
             self._sent += growth
 
     async def _only_others_wait(self, principal: Mapping[str, Any]) -> bool:
-        return await self._held.exists() and not await self._held.exists(principal_value(principal, "tenant"))
+        return await self._held.exists() and not await self._held.exists(principal_value(principal, TENANT))
 
     async def _read(self) -> _Reading:
         async with self._lock:

@@ -13,6 +13,7 @@ from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.held_calls import HELD, HeldCalls, held_queue_of
 from planbus_bus.stores.placement import Placement
 from planbus_bus.subjects import queue_name_of
+from planbus_bus.trace import trace_headers
 from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Refused, Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
@@ -77,7 +78,7 @@ class Calls(Component):
         """`queue` is a command's private one. A request that moves to it must not count as a duplicate."""
         queue = queue or envelope.to
         headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
-        headers |= {"traceparent": traceparent} if traceparent else {}
+        headers |= trace_headers(traceparent)
         if isinstance(call := envelope.payload, Call) and not is_idempotent_read(call):
             run_id = envelope.run_id or ""
             headers[CLAIM_HEADER] = self._subjects.of("claim.call", envelope.to, run_id, call.id)

@@ -13,13 +13,12 @@ from planbus_bus.access.rights import includes, overlaps
 from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, limits_of
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.stores.component import Component, Context
-from planbus_bus.transport.api import Refused, Stored
+from planbus_bus.transport.api import NAME_IN_USE, Refused, Stored
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput
 
 MAX_WAITING = 1_000_000
 _MAX_BYTES = 16 * MIN_STREAM_BYTES
-_NAME_IN_USE = 10058
 _OF_A_NAMESPACE = re.compile(r"planbus_(.+)_TRIGGER")
 # A user's stream may be down while planbus's are up, and must not hold up the other triggers.
 _FOREIGN_SECONDS = 2.0
@@ -42,11 +41,8 @@ class Captures(Component):
         self._foreign = JetStream(self._connection, _FOREIGN_SECONDS)
         self._prefix = f"{self._subjects.of('trigger', 'on')}."
 
-    async def _streams_of(self, subject: str) -> list[str]:
-        return (await self._js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
-
     async def exists(self) -> bool:
-        return self._stream in await self._streams_of(self._subjects.under("trigger"))
+        return self._stream in await self._js.streams_of(self._subjects.under("trigger"))
 
     async def _own_config(self) -> dict[str, Any] | None:
         return (await self._js.api(f"STREAM.INFO.{self._stream}"))["config"] if await self.exists() else None
@@ -61,7 +57,7 @@ class Captures(Component):
 
     async def foreign_stream(self, subject: str) -> str:
         """The name of the user's stream that holds the subject, or "". Raises BadInput if it is unusable."""
-        others = [name for name in await self._streams_of(subject) if name != self._stream]
+        others = [name for name in await self._js.streams_of(subject) if name != self._stream]
         for name in others:
             if found := _OF_A_NAMESPACE.fullmatch(name):
                 raise BadInput(
@@ -105,7 +101,7 @@ class Captures(Component):
                 await self.create(first_seq=int(time.time() * 1e6), **settings)
         except Refused as refusal:
             # Another process may have created it meanwhile.
-            if refusal.code != _NAME_IN_USE and await self.captured() == before:
+            if refusal.code != NAME_IN_USE and await self.captured() == before:
                 raise BadInput(f"no stream can keep its messages. {refusal}") from None
         return True
 

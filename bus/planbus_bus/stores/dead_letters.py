@@ -130,9 +130,9 @@ class DeadLetters:
         return entries[::-1][:limit]
 
 
-def _entry(subject: str, data: bytes, reason: str, **more: float) -> SetAside:
+def _entry(subject: str, data: bytes, reason: str, at: float | None = None) -> SetAside:
     text = data[:KEPT_BYTES].decode(errors="replace")
-    return SetAside(v=1, subject=subject, reason=reason[:1000], size=len(data), data=text, **more)
+    return SetAside(v=1, subject=subject, reason=reason[:1000], size=len(data), data=text, at=at)
 
 
 def attributed(entry: SetAside, data: bytes) -> DeadLetter:

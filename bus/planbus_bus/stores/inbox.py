@@ -7,6 +7,7 @@ from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.provisioning.partitions import MAX_UNACKED, consumer_of, review_partitions
 from planbus_bus.stores.component import Component
 from planbus_bus.subjects import PARTITIONS, token
+from planbus_bus.trace import trace_headers
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import Headers
 from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
@@ -81,7 +82,7 @@ class Inbox(Component):
         """The envelope's sender is part of the subject, where permissions can enforce it."""
         kind = _KINDS[type(envelope.payload)]
         headers = {"Nats-Msg-Id": self._js.salted_id(envelope.id)}
-        headers |= {"traceparent": traceparent} if traceparent else {}
+        headers |= trace_headers(traceparent)
         subject = self.subject(kind, envelope.sender, envelope.run_id or "")
         return Outgoing(subject, await self._codec.encode(envelope), headers)
 

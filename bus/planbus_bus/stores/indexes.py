@@ -43,11 +43,6 @@ _UPGRADE_RETRY_SECONDS = 5
 _ALL_RUNS = Selection()
 
 
-def open_summary(stored: Stored) -> Summary:
-    """Raises MalformedMessage or UnsupportedVersion."""
-    return open_run_entry(stored).run
-
-
 class Indexes(Component):
     area = "run"
 
@@ -69,7 +64,7 @@ class Indexes(Component):
         async for stored in self._js.read(self._stream, self._subjects.under("run")):
             with contextlib.suppress(MalformedMessage, UnsupportedVersion):
                 # An entry from a clock that was far ahead must not hide the entries after it.
-                if cutoff < (open_summary(stored).started_at or 0) < time.time() + _SKEW_SECONDS:
+                if cutoff < (open_run_entry(stored).run.started_at or 0) < time.time() + _SKEW_SECONDS:
                     break
             if run_id := text_of(run_token_of(stored)):
                 page[run_id] = None
@@ -164,7 +159,7 @@ class Indexes(Component):
         """The code with which a run has failed or was cancelled."""
         if stored := await self._js.last(self._stream, f"{self._subjects.of('run', run_id)}.*.*.*.*"):
             with contextlib.suppress(MalformedMessage, UnsupportedVersion):
-                return open_summary(stored).error
+                return open_run_entry(stored).run.error
         run = await self.summaries.of(run_id)
         return run.error if run else None
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
-from planbus_bus.access.roles import TRIGGERS_KEY
+from planbus_bus.access.roles import TRIGGERS_KEY, WORLD_OWNER
 from planbus_bus.encoding import codec
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.stores.component import Component, Context
@@ -22,7 +22,7 @@ from planbus_schemas.triggers import RunTrigger
 
 PAUSES_KEY = "@paused"
 _POLICY = "@policy"
-_WORLD = "@world:"
+_WORLD = f"{WORLD_OWNER}:"
 _MAX_SPEC_BYTES = 256 << 10
 # Thousands of writes at once would time out, and be stored twice.
 _WRITES_AT_ONCE = 128

@@ -15,7 +15,7 @@ from planbus_bus.subjects import Subjects, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.codes import Code, RunStatus
-from planbus_schemas.names import principal_value
+from planbus_schemas.names import TENANT, principal_value
 from planbus_schemas.outcomes import Summary
 
 UNSUCCESSFUL = (RunStatus.FAILED, RunStatus.CANCELLED)
@@ -56,7 +56,7 @@ def _digest(text: str) -> str:
 
 def entry_message(subjects: Subjects, run: Summary) -> Outgoing:
     ending = (run.status, run.error or Code.INTERNAL) if run.status in UNSUCCESSFUL else ()
-    tenant = principal_value(run.principal, "tenant")
+    tenant = principal_value(run.principal, TENANT)
     subject = subjects.of("run", run.run_id, _digest(tenant), _digest(run.app), *ending)
     complete = len(msgspec.json.encode(run.principal)) <= _MAX_PRINCIPAL_BYTES
     entry = RunEntry(1, run if complete else msgspec.structs.replace(run, principal={}), complete)

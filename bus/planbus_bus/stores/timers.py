@@ -13,6 +13,7 @@ from planbus_bus.provisioning.limits import format_bytes
 from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.inbox import ROUTER, Inbox, run_token_of
 from planbus_bus.subjects import text_of
+from planbus_bus.trace import trace_headers
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
 from planbus_bus.transport.jetstream import Outgoing
@@ -111,7 +112,7 @@ class Timers(Component):
             now, seq = time.monotonic(), delivery.seq
             self._deferred = {each: until for each, until in self._deferred.items() if until > now}
             if seq not in self._deferred and len(self._deferred) >= _MAX_DEFERRED_IN_INBOX:
-                trace = {key: value for key, value in delivery.headers.items() if key == "traceparent"}
+                trace = trace_headers(delivery.headers.get("traceparent"))
                 subject = self._subjects.of("timer.due", text_of(run_token_of(delivery)) or "")
                 await self.wait_for_capacity(delivery.data)
                 await self._js.store(subject, delivery.data, {_DEFERRED_HEADER: "1"} | trace)

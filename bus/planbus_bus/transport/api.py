@@ -16,7 +16,7 @@ from planbus_bus.transport.disk import Disk
 from planbus_bus.transport.replies import NoReply, NoResponders, TimedOut
 from planbus_schemas.errors import PlanbusError, StorageFull, Unreachable
 
-NOT_FOUND, WRONG_SEQUENCE = 10037, 10071
+NOT_FOUND, NAME_IN_USE, WRONG_SEQUENCE = 10037, 10058, 10071
 # No leader (two codes), a stream or a consumer whose nodes are down, a message id or another write in flight.
 TRANSIENT = {10008, 10009, 10118, 10119, 10158, 10164}
 # A cluster lists a new stream before its nodes have created it. The pauses of these tries add up to 10 s.
@@ -92,6 +92,10 @@ class JetStreamApi:
             if not (is_info and "cluster" in answer) or answer["cluster"].get("leader"):
                 return answer
             await budget.pause(subject, "it has no leader")
+
+    async def streams_of(self, subject: str) -> list[str]:
+        """The names of the streams whose subjects overlap this one."""
+        return (await self.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
 
     async def monitor(self, subjects: Subjects) -> None:
         """Check the clock and the server's disk for ever, since no request would show their faults."""
