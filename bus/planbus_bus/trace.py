@@ -11,7 +11,7 @@ _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 #: The trace id and `traceparent` of the request that the current task is serving.
-CURRENT_TRACE: ContextVar[tuple[str, str] | None] = ContextVar("handling", default=None)
+CURRENT_TRACE: ContextVar[tuple[str, str] | None] = ContextVar("current_trace", default=None)
 
 
 def valid_traceparent(traceparent: str | None) -> str | None:

@@ -13,7 +13,7 @@ class Quota(Struct, frozen=True, omit_defaults=True):
 
 
 class Amounts(Struct, frozen=True, omit_defaults=True):
-    """So much of each of the limits that a run shares with its child runs."""
+    """An amount of each of the limits that a run shares with its child runs."""
 
     steps: int = 0
     calls: int = 0
@@ -56,7 +56,7 @@ class Allowance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A child run's side of its allowance, as of the one with the number `heard`."""
+    """A child run's use of its allowance. `heard` is the number of the last allowance that it received."""
 
     heard: int = 0
     # A total. It goes down by what the child has used beyond its allowance.
@@ -72,7 +72,7 @@ class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Use(Struct, frozen=True, omit_defaults=True):
-    """So much of each unit that a policy's budget may have."""
+    """An amount of each unit that a policy's budget may have."""
 
     usd: float = 0.0
     tokens: int = 0

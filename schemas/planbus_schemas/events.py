@@ -47,7 +47,7 @@ class RunStarted(_Event, tag="run_started", kw_only=True):
     nonce: str
     submission: Submit
     traceparent: str | None = None
-    # As policy had them then. They bind nothing: each turn asks the policy again.
+    # The policy's limits at the start, for information only: each turn asks the policy again.
     limits: Limits | None = None
 
 
@@ -258,7 +258,7 @@ class WaitChecked(_Event, tag="wait_checked", kw_only=True):
 
 
 class WaitDue(_Event, tag="wait_due", kw_only=True):
-    """The key is read again. If the time is up, that is because word of a write may still be on its way."""
+    """The key is read again. If the time is up, that is because a write's notification may be late."""
 
     step: str
 
@@ -461,20 +461,20 @@ class QuestionClosed(_Event, tag="question_closed", kw_only=True):
 
 
 class ChildHeard(_Event, tag="child_heard", kw_only=True):
-    """What it has spent since the last one follows as `spent`."""
+    """The parent has received a child run's report. Its new spending follows as `spent`."""
 
     child: str
     standing: Standing
 
 
 class ChildrenSought(_Event, tag="children_sought", kw_only=True):
-    """The logs of these child runs are looked for, so that a lost one is not awaited for ever."""
+    """The parent polls the logs of these child runs, so that a lost one is not awaited for ever."""
 
     children: list[str]
 
 
 class WordPassed(_Event, tag="word_passed", kw_only=True):
-    """A word on a child run's question goes to that run, which alone can close it."""
+    """A response to a child run's question is forwarded to that run, which alone can close it."""
 
     word: Verdict | Reply
 
@@ -496,7 +496,7 @@ class AllowanceReceived(_Event, tag="allowance_received", kw_only=True):
 
 
 class Forked(_Event, tag="forked", kw_only=True):
-    """What a fork keeps of its source besides results. `unseen` is what the planner had yet to hear."""
+    """What a fork keeps of its source besides results. `unseen` is what the planner had yet to see."""
 
     effects: list[SideEffect] = []
     conversation: list[Message] = []
@@ -606,6 +606,6 @@ class Record(Struct, kw_only=True):
     status: RunStatus
     events: list[Event]
     # The router that wrote it, and when the server had stored the oldest of the messages that led to it.
-    # No stored message leads to one that records the results of offers.
+    # No stored message leads to one that records the results of direct calls.
     router: str | None = None
     stored_at: float | None = None

@@ -138,5 +138,5 @@ class State(Struct, kw_only=True):
     answers: list[Any] = []
     reason: Reason = Reason.START
     triggers: list[Trigger] = []
-    # What the router last turned down, as plain data in its wire form, unless it was very large.
+    # The intent that the router last rejected, as plain data in its wire form, unless it was very large.
     rejected: dict[str, Any] | None = None

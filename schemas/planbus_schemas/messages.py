@@ -25,7 +25,7 @@ class _Payload(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
 
 
 class Parent(Struct, frozen=True, kw_only=True):
-    """The step that a child run works for. Only a router may say so."""
+    """The step that a child run works for. Only a router may set it."""
 
     run_id: str
     step: str
@@ -37,7 +37,7 @@ class Parent(Struct, frozen=True, kw_only=True):
 
 
 class Fork(Struct, frozen=True, omit_defaults=True):
-    """The run to go on from: at its end, or as it was when it took a `version` of its plan.
+    """The source of a fork: at its end, or as it was when it accepted a `version` of its plan.
 
     The step or item `before`, and all that depends on it, runs again.
     """
@@ -48,7 +48,7 @@ class Fork(Struct, frozen=True, omit_defaults=True):
 
 
 class ThreadLink(Struct, frozen=True, kw_only=True):
-    """A run's place in its thread. Only a router may say so."""
+    """A run's place in its thread. Only a router may set it."""
 
     id: str
     # A digest of the thread's app and principal.
@@ -218,7 +218,7 @@ class Clarify(_Payload, tag="clarify", kw_only=True):
 
 
 class Progress(_Payload, tag="progress", kw_only=True):
-    """A running call's word on how it is doing. Broadcast, and never stored."""
+    """A running call's report of its progress. It is a notification, and never stored."""
 
     step: str
     message: str = ""
@@ -237,7 +237,7 @@ class Streamed(_Payload, tag="streamed", kw_only=True):
 
 
 class Interrupt(_Payload, tag="interrupt", kw_only=True):
-    """These calls are no longer wanted. Broadcast, and never stored: the claims are what binds."""
+    """These calls are no longer wanted. Only a notification: the claims decide what starts."""
 
     calls: list[str]
     # Whether those that have started are to stop, too.
@@ -280,7 +280,7 @@ class Checked(_Payload, tag="checked", kw_only=True):
 
 
 class Stumbled(_Payload, tag="stumbled", kw_only=True):
-    """A planner or a check raised, timed out, or returned something else than it should."""
+    """A planner or a check raised, timed out, or returned something unusable."""
 
     request: str
     message: str
@@ -340,7 +340,7 @@ class Ended(_Payload, tag="ended", kw_only=True):
     outcome: Outcome
 
 
-# Between free-standing agents. A request is answered by `Returned`, `Failed` or `Clarify`.
+# For named agents and topics. A request is answered by `Returned`, `Failed` or `Clarify`.
 
 
 class Request(_Payload, tag="request", kw_only=True):
@@ -400,8 +400,8 @@ class Envelope(Struct, kw_only=True, omit_defaults=True):
             in_reply_to=self.id,
         )
 
-    def broadcast(self, payload: Payload, kind: str) -> "Envelope":
-        """News of the work on this request, for whoever follows its run."""
+    def notification(self, payload: Payload, kind: str) -> "Envelope":
+        """About the work on this request, for the processes that follow its run."""
         name, trace = f"{self.id}-{kind}", self.trace_id
         return wrap(payload, id=name, sender=self.to, to="broadcast", trace_id=trace, run_id=self.run_id)
 

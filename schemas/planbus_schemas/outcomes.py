@@ -67,7 +67,7 @@ class Relayed(Struct, frozen=True):
 
 
 class Question(Struct, kw_only=True):
-    """Something that a person or another agent must settle."""
+    """Something that a run needs from a person or a program."""
 
     id: str
     run_id: str
@@ -113,7 +113,7 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     effects: Literal["none", "some", "unknown"] = "unknown"
     # The first few of its calls with side effects, for a person to read.
     named: tuple[str, ...] = ()
-    # Of the latest of those that are not idempotent, for a later step not to repeat.
+    # Those of its latest side effects that are not idempotent, so that no later step repeats one.
     fingerprints: tuple[str, ...] = ()
     account: Account = Account()
 

@@ -36,7 +36,7 @@ class Pause(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Registration(Struct, omit_defaults=True):
-    """An entry of the registry. With nothing but its `key`, it has been forgotten."""
+    """An entry of the registry. One with nothing but its `key` has been unregistered."""
 
     v: int
     # May be left out with a `tool`, whose pool it is.
@@ -82,7 +82,7 @@ class PolicyVersion(Struct, frozen=True, kw_only=True):
 
 
 class Claim(Struct, omit_defaults=True):
-    """Who has an attempt. A `run` claim may name its executor, and the queued message that it came from."""
+    """Who may start an attempt. A `run` claim may name its executor, and the message that it came from."""
 
     v: int
     token: str = ""
@@ -112,7 +112,7 @@ class ThreadEntry(Struct, kw_only=True, omit_defaults=True):
 
 
 class SetAside(Struct, kw_only=True):
-    """A message that could not be used. `data` is its start, and `size` its bytes in all."""
+    """A dead letter. `data` is its start, and `size` its bytes in all."""
 
     v: int
     at: float | None = None

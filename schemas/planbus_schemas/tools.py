@@ -19,7 +19,7 @@ RUN = "@run"
 PROMPT = "@prompt"
 WAIT = "@wait"
 
-# The roles of routers: a service, or one that a command or a program hosts because it found none.
+# The roles of routers: a service, or a guest that a command or a program hosts while there is none.
 STANDING = "router"
 GUEST = "guest-router"
 
@@ -67,7 +67,7 @@ def is_idempotent_read(what: _HasEffect) -> bool:
 
 
 def is_stricter(spec: ToolSpec, effect: Effect, idempotent: bool) -> bool:
-    """Whether a review under that effect and idempotence took the tool too lightly."""
+    """Whether the tool is riskier than the effect and idempotence that a call was reviewed under."""
     return EFFECTS.index(spec.effect) > EFFECTS.index(effect) or (idempotent and not spec.idempotent)
 
 

@@ -267,11 +267,11 @@ def test_an_executor_never_calls_unstarted_what_it_may_have_forgotten(monkeypatc
     memory = CallMemory()
     for at in 1, 2, 3:
         memory.set(f"stored {at}", "started", at)
-    assert [memory.settle(f"stored {at}", at) for at in (1, 2, 3)] == ["lost", "started", "started"]
+    assert [memory.withdraw(f"stored {at}", at) for at in (1, 2, 3)] == ["lost", "started", "started"]
     for at in 4, 5, 6:
         memory.set(f"recorded {at}", "started", at)
         memory.mark_recorded(f"recorded {at}")
     assert (memory.get("recorded 6", 6), memory.get("new", 4)) == ("started", None)
     memory.distrust_log()
-    assert (memory.settle("recorded 4", 4), memory.settle("new", 5)) == ("lost", "unstarted")
+    assert (memory.withdraw("recorded 4", 4), memory.withdraw("new", 5)) == ("lost", "unstarted")
     assert memory.get("new", 5) == "unstarted"

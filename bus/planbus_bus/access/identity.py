@@ -1,4 +1,4 @@
-"""Who a caller of the HTTP API, the console, MCP or A2A is, and how far that reaches. Pure."""
+"""Who a caller of the HTTP API, the console, MCP or A2A is, and what it may reach. Pure."""
 
 import re
 from collections.abc import Mapping
@@ -21,14 +21,14 @@ _VALID_TENANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 class Identity(Struct, frozen=True, kw_only=True):
     """Where `tenant`, `apps` or `world` is null, it is not confined in that way."""
 
-    #: Null for the console's own token, whose holder says who is acting.
+    #: Null for the operator's token, whose holder says who is acting.
     name: str | None
     roles: tuple[CallerRole, ...]
     tenant: str | None = None
     apps: tuple[str, ...] | None = None
     goals_only: bool = False
     world: WorldKeys | None = None
-    #: That of every run it starts.
+    #: The principal of every run that it starts.
     principal: dict[str, Any] = {}
     expires_at: float | None = None
 

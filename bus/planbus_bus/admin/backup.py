@@ -122,7 +122,7 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
 
 
 async def _copy_blobs(bus: Bus, message: Stored, copied: set[str], write: Callable[[Stored], None]) -> bool:
-    """A fact's blobs are copied with it, since a purge may take both. False if it has."""
+    """A fact's blobs are copied with it, since a purge may take both. False if it was purged."""
     is_fact = message.subject.split(".")[3] == "fact"
     if not (is_fact and b'"blobs":' in message.data and (opened := bus.facts.codec.open(message))):
         return True
@@ -161,7 +161,7 @@ async def restoring(bus: Bus) -> AsyncIterator[None]:
             f'Services are running in namespace "{bus.namespace}". '
             "Stop them first: `planbus agents` lists them. Nothing was restored."
         )
-    # Or a second restore would take this one for one that was interrupted, and delete its work.
+    # Otherwise a second restore would treat this one as interrupted, and delete its work.
     subscription = await answering(connection, subject)
     try:
         await _prepare(bus)

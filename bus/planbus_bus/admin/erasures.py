@@ -51,7 +51,7 @@ class Order(msgspec.Struct, kw_only=True):
     #: When it was last ordered, and when first.
     at: float
     first_at: float = 0.0
-    #: When routers take it up.
+    #: When routers resume it.
     due: float
     #: When the last finished search began. Until there is one, any run of the principal is erased.
     searched_at: float | None = None
@@ -166,7 +166,7 @@ class Erasures:
                 )
 
     async def purge_messages(self, run_id: str) -> None:
-        """Those of a deleted run that no router has read."""
+        """Purge a deleted run's messages that no router has read."""
         deferred = self._subjects.of("timer.due", run_id)
         queued = f"{self._subjects.root}.part.*.*.*.{deferred.rpartition('.')[2]}"
         await asyncio.gather(

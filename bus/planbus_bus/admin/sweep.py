@@ -14,7 +14,7 @@ from planbus_bus.encoding.blobs import CHUNK
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
 from planbus_bus.stores.calls import queue_of_subject
 from planbus_bus.stores.claims import Cell
-from planbus_bus.stores.dead_letters import key_of
+from planbus_bus.stores.dead_letters import dedup_key
 from planbus_bus.stores.fact_codec import Entry
 from planbus_bus.stores.registry import open_entry
 from planbus_bus.stores.run_entries import open_run_entry
@@ -54,7 +54,7 @@ async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[in
         except UnsupportedVersion:
             pass
         except (MalformedMessage, *DECODE_ERRORS) as error:
-            key = key_of(stored.subject, stored.data, stored.seq)
+            key = dedup_key(stored.subject, stored.data, stored.seq)
             await bus.dead_letters.put(stored.subject, stored.data, str(error), key)
             if area in _QUEUES:
                 await bus.js.delete(stream, stored.seq)

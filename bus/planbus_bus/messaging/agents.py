@@ -1,4 +1,4 @@
-"""Messages between agents outside any run: notices on topics, and requests by name."""
+"""Messages between agents outside any run: broadcasts on topics, and requests by name."""
 
 import asyncio
 import math
@@ -35,7 +35,7 @@ def inline(what: str, envelope: Envelope) -> bytes:
 class Agents(Component):
     area = "request"
 
-    async def announce(self, envelope: Envelope, traceparent: str) -> None:
+    async def broadcast(self, envelope: Envelope, traceparent: str) -> None:
         assert isinstance(envelope.payload, Notice)
         subject = self._subjects.of("topic", envelope.payload.topic, envelope.sender)
         # With no `Nats-Msg-Id`, a retry after a lost acknowledgement would reach durable subscribers twice.
@@ -105,7 +105,7 @@ class Agents(Component):
         subject, expiry = f"{self._subjects.of('request', name)}.*", MAX_REQUEST_SECONDS * 10**9
         return consumer_config(self._subjects.consumer(name), subject, inactive_threshold=expiry)
 
-    async def expect(self, name: str) -> None:
+    async def ensure_queue(self, name: str) -> None:
         """Create the agent's consumer, from whose backlog an autoscaler starts the first process."""
         await ensure_consumer(self._js, self._stream, self._config(name))
 

@@ -21,8 +21,8 @@ _REPLY_SECONDS = 1.0
 _FAIL_OVER_SECONDS = {"gone": 3.0, "silent": 9.0}
 _RETRY_SECONDS = 0.5
 
-ProbeResult = Literal["held", "done", "gone", "silent", "too soon"]
-_REPLIES: dict[bytes, ProbeResult] = {b"1": "held", b"2": "done"}
+ClaimState = Literal["held", "done", "gone", "silent", "too soon"]
+_REPLIES: dict[bytes, ClaimState] = {b"1": "held", b"2": "done"}
 
 
 def lost(call: str, *, silent: bool) -> Failed:
@@ -47,12 +47,12 @@ class ClaimProbe(Component):
 
         return await self._connection.subscribe(self._subjects.of("holder", holder), reply)
 
-    async def ask(self, holder: str, call: str) -> ProbeResult:
+    async def ask(self, holder: str, call: str) -> ClaimState:
         """`silent` is a process that is connected and does not answer, such as a frozen one."""
         connection, subject = self._connection, self._subjects.of("holder", holder)
         # Counted, not read from the clock: this process may itself be frozen for a while.
         waited = 0.0
-        result: ProbeResult
+        result: ClaimState
         while True:
             try:
                 reply = await connection.request(subject, call.encode(), None, _REPLY_SECONDS)

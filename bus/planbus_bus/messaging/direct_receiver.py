@@ -42,12 +42,12 @@ _decode_recorded = msgspec.json.Decoder(list[str]).decode
 class CallMemory:
     """What this executor has done with each direct call, and that call's `sent_at`.
 
-    It can forget safely, since no call that was sent by the `horizon` starts, or is said never to have.
+    It can forget safely: an unknown call that was sent at or before the horizon counts as lost.
     """
 
     def __init__(self) -> None:
         self._calls: OrderedDict[str, tuple[CallState, float]] = OrderedDict()
-        # Those whose results are in the log. What is said of them cannot matter, so they move no horizon.
+        # Those whose results are in the log. No router needs their state, so they move no horizon.
         self._recorded: OrderedDict[str, tuple[CallState, float]] = OrderedDict()
         self._horizon = self._recorded_horizon = -math.inf
 
@@ -62,8 +62,8 @@ class CallMemory:
             return known[0]
         return "lost" if sent_at <= self._horizon else None
 
-    def settle(self, call: str, sent_at: float) -> CallState:
-        """A call that has not started by now never will."""
+    def withdraw(self, call: str, sent_at: float) -> CallState:
+        """Returns the call's state. One that has not started by now never will."""
         if (state := self.get(call, sent_at)) is None:
             self.set(call, state := "unstarted", sent_at)
         return state
@@ -101,7 +101,7 @@ class DirectDelivery(Delivery):
             await self._connection.publish(self._reply, data, "", headers)
 
     async def ack(self) -> None:
-        """Has the router stop waiting. The result then goes through the inbox."""
+        """Tells the router to stop waiting. The result then goes through the inbox."""
         await self.send_reply(IN_PROGRESS if self.started else REFUSED)
 
     async def nak(self, delay: float = 0) -> None:
@@ -198,7 +198,7 @@ class DirectReceiver(Component):
                     self._on_recorded(_decode_recorded(message.data))
                 elif kind == PROBE and may_reply:
                     calls = _decode_probe(message.data).items()
-                    states = {call: self.memory.settle(call, sent_at) for call, sent_at in calls}
+                    states = {call: self.memory.withdraw(call, sent_at) for call, sent_at in calls}
                     await self._connection.publish(reply, msgspec.json.encode(states))
         elif may_reply:
             call, self._called_at = DirectDelivery(self._connection, message), time.monotonic()

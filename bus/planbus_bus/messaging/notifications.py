@@ -67,7 +67,7 @@ class Notifications(Component):
             except MalformedMessage as error:
                 self._dead_letters.put_nowait(message.subject, message.data, str(error))
             except UnsupportedVersion as error:
-                log.debug("Ignored a broadcast on %r: %s", message.subject, error)
+                log.debug("Ignored a notification on %r: %s", message.subject, error)
             else:
                 handler(envelope)
 
@@ -82,10 +82,10 @@ class Notifications(Component):
     def run_feed(self, run_id: str) -> RunFeed:
         return RunFeed(self._js, self._subjects, self._listeners, run_id)
 
-    def live_feed(self, wanted: SubscriptionFilter, group: str | None, variant: str = "") -> LiveFeed:
+    def live_feed(self, selection: SubscriptionFilter, group: str | None, variant: str = "") -> LiveFeed:
         """The feeds with the same `group` and `variant` share the messages between them."""
         queue_group = token(group) + (variant and f"~{variant}") if group else ""
-        return LiveFeed(self._connection, subjects_of(wanted, self._subjects, "events"), queue_group)
+        return LiveFeed(self._connection, subjects_of(selection, self._subjects, "events"), queue_group)
 
     def change_feed(self) -> LiveFeed:
         """Every record and question, and every change to the world if this user may read the world."""

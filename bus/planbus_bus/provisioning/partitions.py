@@ -1,4 +1,4 @@
-"""How many partitions a namespace's inbox has. Only a run's affinity to a router depends on which is its."""
+"""How many partitions a namespace's inbox has. A run's partition only decides which router gets it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError
 
 MAX_UNACKED = 512
-_MOST = 64
+_MAX_PARTITIONS = 64
 
 
 def transform(subjects: Subjects, count: int) -> dict[str, str]:
@@ -28,10 +28,10 @@ def consumer_of(subjects: Subjects, index: int) -> dict[str, Any]:
 
 def _chosen() -> int:
     text = os.environ.get("PLANBUS_PARTITIONS", "").strip() or str(PARTITIONS)
-    if text not in map(str, range(PARTITIONS, _MOST + 1)):
+    if text not in map(str, range(PARTITIONS, _MAX_PARTITIONS + 1)):
         raise BadInput(
-            f"PLANBUS_PARTITIONS is {text!r:.100}, and must be a number from {PARTITIONS} to {_MOST}. "
-            "Unset it to keep the partitions that the namespace has."
+            f"PLANBUS_PARTITIONS is {text!r:.100}, and must be a number from {PARTITIONS} to "
+            f"{_MAX_PARTITIONS}. Unset it to keep the partitions that the namespace has."
         )
     return int(text)
 
@@ -56,5 +56,5 @@ async def review_partitions(js: JetStream, subjects: Subjects) -> int:
     if info["state"].get("consumer_count", 0) > count:
         # Of two routers that raise the count at once, the lower may win and leave messages beyond it.
         names = (await js.api(f"CONSUMER.NAMES.{stream}"))["consumers"] or ()
-        count = max([count, *(index + 1 for index in range(_MOST) if f"part{index}" in names)])
+        count = max([count, *(index + 1 for index in range(_MAX_PARTITIONS) if f"part{index}" in names)])
     return count

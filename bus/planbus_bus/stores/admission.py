@@ -19,7 +19,7 @@ from planbus_schemas.names import TENANT, principal_value
 #: New runs may fill this share of the storage. The rest is for those that have been accepted.
 ADMISSION_SHARE = 0.8
 MAX_QUEUED = 100_000
-# Beyond those two, this much of the backlog and of the storage is for tenants that have no call held.
+# Tenants that have no held call may exceed those two limits by this share of the backlog and the storage.
 _HEADROOM = 0.1
 # What a queued message is assumed to grow into: so many bytes, and so many copies of itself.
 _GROWTH_BYTES, _COPIES = 8 << 10, 3

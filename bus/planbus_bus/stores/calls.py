@@ -27,7 +27,7 @@ CLAIM_HEADER = "Planbus-Claim"
 # After this the server removes a killed command's consumers, if no router has. Their messages stay.
 _ABANDONED_SECONDS = 86_400
 _AT_ONCE = 8
-# Deployments with accounts have autoscalers. Any other gets a second consumer for only so many pools.
+# Above this many pools, held requests get consumers only under accounts, where autoscalers are expected.
 _MAX_COUNTED = 1000
 _REFUSED_SECONDS = 5.0
 
@@ -160,8 +160,8 @@ class Calls(Component):
             return
         config = (await self._js.api(f"STREAM.INFO.{self._stream}"))["config"]
         account = limits_of(await self._js.api("INFO"), config["num_replicas"]).consumers
-        most = min(account, limit if (limit := config.get("max_consumers", 0)) > 0 else account)
-        if 4 * len(pools) > most:
+        allowed = min(account, limit if (limit := config.get("max_consumers", 0)) > 0 else account)
+        if 4 * len(pools) > allowed:
             # Until `remove_retired` next lists the consumers.
             self._counted |= missing
             return

@@ -79,8 +79,8 @@ class Captures(Component):
     async def capture(self, wanted: Collection[str], before: list[str]) -> bool:
         """Have the own stream take these subjects in place of those `before`. False if they are the same.
 
-        An update cannot be conditional. So whoever gets True works out the subjects again, and calls again.
-        Of two that overlap in part, the one that is taken already stays.
+        An update cannot be conditional. So a caller that gets True works out the subjects and calls again.
+        If two subjects overlap in part, the one that is already captured stays.
         """
         chosen: list[str] = []
         for subject in sorted(wanted, key=lambda each: (each not in before, each)):

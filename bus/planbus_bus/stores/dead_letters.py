@@ -37,7 +37,7 @@ _REFUSAL = b'{"error":{"code":400,"description":"the inbox is planbus.NAMESPACE.
 
 
 class DeadLetter(SetAside, kw_only=True):
-    """With whose the message is, which the start that is kept of it may not show."""
+    """Adds the message's run and principal, which may lie beyond the start of it that is kept."""
 
     run_id: str | None = None
     #: The `principal_digests` of its payload.
@@ -98,7 +98,7 @@ class DeadLetters:
 
         With no `seq` the message was never stored, and its repeats are listed once a minute.
         """
-        key = key_of(subject, data, -int(time.time() // 60) if seq is None else seq)
+        key = dedup_key(subject, data, -int(time.time() // 60) if seq is None else seq)
         if key in self._recent or self._writing >= _MAX_WRITING:
             return
         self._recent[key] = None
@@ -152,5 +152,5 @@ def principal_digests(principal: Mapping[str, Any]) -> list[str]:
     return sorted(hashlib.sha256(entry.encode()).hexdigest()[:32] for entry in entries)
 
 
-def key_of(subject: str, data: bytes, when: int) -> str:
+def dedup_key(subject: str, data: bytes, when: int) -> str:
     return hashlib.sha256(f"{when} {subject} ".encode() + data[:KEPT_BYTES]).hexdigest()[:24]

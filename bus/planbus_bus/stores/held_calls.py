@@ -85,7 +85,7 @@ SignalKind = Literal["held", "reply", "contended", "open", "empty", "leaving"]
 
 
 class Signal(msgspec.Struct):
-    """Between routers. `held` and `reply` are news for `router`. The rest is what it says of its queue."""
+    """Between routers. `held` and `reply` are addressed to `router`. It sends the other kinds itself."""
 
     kind: SignalKind
     queue: str
@@ -120,12 +120,12 @@ class HeldCalls(Component):
         return Outgoing(self.subject(queue, tenant, run_id), live.data, headers)
 
     async def reserve(self, size: int) -> bool:
-        """Whether the stream has room to hold so many more bytes."""
+        """Whether the stream has the free storage to hold this many more bytes."""
         async with self._measuring:
             if time.monotonic() > self._measured_at + _FRESH_SECONDS:
                 info = await self._js.api(f"STREAM.INFO.{self._stream}")
-                most, used = info["config"].get("max_bytes", 0), info["state"]["bytes"]
-                self._spare_bytes = most * _HELD_SHARE - used if most > 0 else math.inf
+                max_bytes, used = info["config"].get("max_bytes", 0), info["state"]["bytes"]
+                self._spare_bytes = max_bytes * _HELD_SHARE - used if max_bytes > 0 else math.inf
                 self._measured_at = time.monotonic()
         if fits := size <= self._spare_bytes:
             self._spare_bytes -= size

@@ -17,8 +17,8 @@ from planbus_bus.stores.run_entries import (
     UNSUCCESSFUL,
     Selection,
     entry_message,
+    entry_run_token,
     open_run_entry,
-    run_token_of,
 )
 from planbus_bus.stores.run_summaries import RunSummaries
 from planbus_bus.stores.runlog import RunLog
@@ -66,7 +66,7 @@ class Indexes(Component):
                 # An entry from a clock that was far ahead must not hide the entries after it.
                 if cutoff < (open_run_entry(stored).run.started_at or 0) < time.time() + _SKEW_SECONDS:
                     break
-            if run_id := text_of(run_token_of(stored)):
+            if run_id := text_of(entry_run_token(stored)):
                 page[run_id] = None
             if len(page) == _PAGE:
                 yield list(page)
@@ -144,7 +144,7 @@ class Indexes(Component):
 
         async def complete(stored: Stored) -> None:
             known = found.get(stored.seq)
-            run_id = known.run_id if known else text_of(run_token_of(stored))
+            run_id = known.run_id if known else text_of(entry_run_token(stored))
             if run_id and (run := await self.summaries.of(run_id)):
                 if known:
                     # The first record may lack a plan's goal, or be one that stands for a lost history.

@@ -17,11 +17,11 @@ from planbus_bus.stores.held_calls import POOL_KEY, Depth, HeldCalls, Limit, sho
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.budgets import Quota
 
-# Under one round of a pool's slots waits in its live queue. Holding would cost a quick tool much of its
+# A live queue has less than one round of waiting calls. Holding would cost a quick tool much of its
 # throughput, so more of its calls wait there: four rounds at 20 ms, and sixteen at 10 ms.
 _WAITING_ROUNDS, _QUICK_SECONDS, _MAX_WAITING = 0.75, 0.04, 1000
 _SMOOTHING = 0.1
-#: What a router has heard of a queue's scheduler holds for this long.
+#: How long a signal from a queue's scheduler stays valid.
 SILENCE_SECONDS = 3.0
 _WORKERS_SECONDS = 0.5
 _MAX_QUEUES = 20_000
@@ -72,22 +72,22 @@ class Load:
 
     @property
     def contended(self) -> bool:
-        """Whether held requests wait for room, which no other may take first."""
+        """Whether held requests wait for a place in the live queue, which no new request may take first."""
         return time.monotonic() < self.contended_until
 
-    def slots(self, most: float) -> int:
+    def slots(self, concurrency: float) -> int:
         known = max(self.workers.slots + self.workers.silent, self.running if self.workers.silent else 1)
-        return int(min(known, most))
+        return int(min(known, concurrency))
 
-    def most_waiting(self, most: float) -> int:
+    def most_waiting(self, concurrency: float) -> int:
         rounds = max(_WAITING_ROUNDS, (_QUICK_SECONDS / max(self.seconds, 0.004)) ** 2)
-        return min(math.ceil(self.slots(most) * rounds), max(_MAX_WAITING, self.slots(most)))
+        return min(math.ceil(self.slots(concurrency) * rounds), max(_MAX_WAITING, self.slots(concurrency)))
 
     def share(self, request: Request) -> int:
         """How much of the live queue this router may fill."""
-        most = request.concurrency or math.inf
+        concurrency = request.concurrency or math.inf
         # A pool's rate makes its calls wait however many slots are free.
-        size = min(self.slots(most) + self.most_waiting(most), request.rate or math.inf)
+        size = min(self.slots(concurrency) + self.most_waiting(concurrency), request.rate or math.inf)
         return math.ceil(size / self.workers.routers)
 
 

@@ -122,7 +122,7 @@ class Registry(Component):
                     self.validate(entry := open_entry(stored))
                 except (MalformedMessage, UnsupportedVersion, BadInput) as error:
                     self._dead_letters.skip(stored, str(error))
-                    # A policy that this version cannot parse may be a later one's, and is left in place.
+                    # A policy that this planbus cannot parse may be a newer one's, and is left in place.
                     if stored.subject in self._last_valid and isinstance(error, MalformedMessage):
                         overwritten[stored.subject] = stored
                     continue

@@ -64,7 +64,7 @@ def entry_message(subjects: Subjects, run: Summary) -> Outgoing:
     return Outgoing(subject, msgspec.json.encode(entry), {"Nats-Msg-Id": f"{subject}@{run.started_at}"})
 
 
-def run_token_of(stored: Stored) -> str:
+def entry_run_token(stored: Stored) -> str:
     return stored.subject.split(".")[3]
 
 
@@ -77,6 +77,6 @@ def open_run_entry(stored: Stored) -> RunEntry:
             raise MalformedMessage(f"it is not an entry of the index of runs: {error}") from None
     if version > 1:
         raise UnsupportedVersion(f"it has version {version}")
-    if run_token_of(stored) != token(entry.run.run_id) or not 0 <= (entry.run.started_at or 0) < 1e11:
+    if entry_run_token(stored) != token(entry.run.run_id) or not 0 <= (entry.run.started_at or 0) < 1e11:
         raise MalformedMessage("its run is not the one that its subject names, or its time is impossible")
     return entry

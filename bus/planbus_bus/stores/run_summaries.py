@@ -60,7 +60,7 @@ class RunSummaries(Component):
                 yield run
 
     async def of(self, run_id: str) -> Summary | None:
-        """None if the run is deleted or unreadable. Unless it failed or was cancelled, it has no status."""
+        """None if the run is deleted or unreadable. `status` is set only if it failed or was cancelled."""
         run = None
         with contextlib.suppress(*_UNREADABLE):
             async with contextlib.aclosing(self._records(run_id)) as records:

@@ -1,4 +1,4 @@
-"""Streamed text. Each piece is broadcast, and the text so far is stored now and then, for late readers."""
+"""Streamed text. Each piece is published, and the text so far is stored now and then, for late readers."""
 
 from collections.abc import AsyncIterator
 

@@ -90,7 +90,7 @@ class Watches(Component):
         return await self.forwarded() >= revision
 
     async def forwarded(self) -> float:
-        """The revision up to which they have. It is infinite if no write is left."""
+        """The revision up to which the routers have forwarded the writes. Infinite if none is left."""
         feed = await self._js.api(f"CONSUMER.INFO.{self._subjects.stream('world')}.{FEED}")
         idle = not feed["num_pending"] and not feed["num_ack_pending"]
         return math.inf if idle else float(feed["ack_floor"]["stream_seq"])

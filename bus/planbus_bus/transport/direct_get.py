@@ -74,13 +74,13 @@ class DirectGet:
         return connection.up and not connection.clustered and connection.may_publish(_endpoint(stream))
 
     async def batch(
-        self, stream: str, subject: str, after: int, count: int, max_bytes: int, most: int = _MAX_BATCH
+        self, stream: str, subject: str, after: int, count: int, max_bytes: int, max_count: int = _MAX_BATCH
     ) -> tuple[list[Stored], bool]:
         """Up to `count` messages that follow the sequence `after`, with no gap. It may end early.
 
         With them comes whether the server that answered has no more.
         """
-        if not (count := min(count, most)):
+        if not (count := min(count, max_count)):
             return [], False
         query = {"seq": after + 1, "next_by_subj": subject, "batch": count, "max_bytes": max_bytes}
         found, end = await self._try(stream, query)

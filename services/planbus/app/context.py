@@ -196,7 +196,7 @@ class _BaseContext:
 
     @property
     def principal(self) -> dict[str, Any]:
-        """Who the run is for, as given at submission."""
+        """Whom the run is for, as given at submission."""
         return self._scope.principal
 
     @property

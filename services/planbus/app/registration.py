@@ -111,7 +111,7 @@ class ServiceRegistrar:
             await self._unregister({*pools} - served)
 
     async def _unregister(self, pools: Collection[str]) -> None:
-        """Spares a pool that a service registers anew during the warning, which may take seconds."""
+        """Keeps a pool that a service registers again during the warning, which may take seconds."""
         registry = self._bus.registry
         if before := {pool: (registry.pools.get(pool), registry.releases.get(pool)) for pool in pools}:
             await self._warn(pools)

@@ -126,4 +126,4 @@ class TextWriter:
     def _piece(self, offset: int) -> Envelope:
         request, text = self._request, self._text[offset : offset + SEGMENT]
         piece = Streamed(request=request.id, began=self._began, offset=offset, text=text)
-        return request.broadcast(piece, "text")
+        return request.notification(piece, "text")

@@ -58,7 +58,7 @@ class TriggerRegistrar:
             stack.push_async_callback(tasks.cancel)
             await self._declare()
             await self._reconcile()
-            await self._warn_of_strays()
+            await self._warn_of_undeclared()
             tasks.spawn(self._keep_reconciling())
             yield
 
@@ -98,7 +98,7 @@ class TriggerRegistrar:
                 bus.problems.report(self, f"{label(waiting[0][0].name)} is not set up. Waiting for a router.")
             await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)
 
-    async def _warn_of_strays(self) -> None:
+    async def _warn_of_undeclared(self) -> None:
         """A file or an app that was renamed leaves its triggers behind, and routers go on firing them."""
         bus = self._bus
         await bus.registry.refresh()
@@ -130,6 +130,6 @@ class TriggerRegistrar:
                 changes[name] = own
         if changes:
             await bus.registry.refresh()
-            # Or a service has started meanwhile, which the roll call may have missed.
+            # If they have changed, a service has started meanwhile, which the roll call may have missed.
             if bus.registry.triggers.get(self._app, {}) == stored:
                 await bus.registry.change_triggers(self._app, changes)

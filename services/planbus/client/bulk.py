@@ -66,7 +66,7 @@ async def select(bus: Bus, where: RunFilter) -> list[Summary]:
 
 
 async def retry_runs(bus: Bus, runs: Sequence[Summary], *, again: bool = False, dry_run: bool) -> BulkResult:
-    """A child run stands for its top run. Only with `again` are runs retried that are retries themselves."""
+    """For a child run, its top run is retried. A run that is itself a retry needs `again`."""
     tops = {run.run_id: run for run in runs if not run.parent}
     children = [run for run in runs if run.parent and run.parent not in tops]
     left = {}

@@ -18,7 +18,7 @@ from planbus.client.requests import AgentRequest, Response
 from planbus.client.run_client import Histories, Poller, RunClient
 from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.client.submit import submit
-from planbus.client.subscriptions import Event, Notice, Subscription, interest_in
+from planbus.client.subscriptions import Event, Notice, Subscription, subscription_filter
 from planbus.client.threads import Thread, ThreadClient, make_post
 from planbus.client.usage import read_usage
 from planbus.telemetry.names import BROADCAST
@@ -233,8 +233,7 @@ class Client:
         group: str | None = None,
     ) -> Subscription[Any]:
         """Subscribe to topics or, with none named, to run events. It takes no work from other consumers."""
-        interest = interest_in(topics, run, kinds)
-        return Subscription(self._bus, interest, durable, group)
+        return Subscription(self._bus, subscription_filter(topics, run, kinds), durable, group)
 
     async def subscriptions(self) -> list[DurableInfo]:
         """List the durable subscriptions."""
@@ -256,7 +255,7 @@ class Client:
                 trace_id=span.trace_id,
                 run_id=None,
             )
-            await self._bus.agents.announce(envelope, span.traceparent)
+            await self._bus.agents.broadcast(envelope, span.traceparent)
 
     def serve(
         self, name: str, fn: Callable[..., Any], *, concurrency: int = 32, idempotent: bool = False

@@ -43,14 +43,14 @@ async def find_runs(bus: Bus, where: RunFilter, limit: int | None = None) -> lis
 
 async def newest(
     bus: Bus,
-    unseen: int | None,
+    max_queued: int | None,
     before: int | None = None,
     wanted: Callable[[Summary], bool] = lambda _: True,
     where: RunFilter = ALL_RUNS,
 ) -> AsyncGenerator[Entry, None]:
-    """Without `before`, up to `unseen` queued submissions come first. `wanted` cannot see the status."""
+    """Without `before`, up to `max_queued` queued submissions come first. `wanted` cannot see the status."""
     seen: set[str] = set()
-    async for page in _pages(bus, unseen, before, where):
+    async for page in _pages(bus, max_queued, before, where):
         runs = {}
         for position, run in page:
             if run.run_id not in seen and where.admits(run) and wanted(run):
@@ -102,11 +102,11 @@ async def _failed_in_time(
 
 
 async def _pages(
-    bus: Bus, unseen: int | None, before: int | None, where: RunFilter
+    bus: Bus, max_queued: int | None, before: int | None, where: RunFilter
 ) -> AsyncGenerator[_Page, None]:
     # The inbox first: a submission leaves it only once its run is in the index.
     if before is None and not where.selection.of_failures:
-        latest: deque[Summary] = deque(maxlen=unseen)
+        latest: deque[Summary] = deque(maxlen=max_queued)
         async for run in bus.indexes.summaries.queued():
             if where.admits(run):
                 latest.appendleft(run)

@@ -54,7 +54,7 @@ class AgentRequest:
     async def _exchange(self, trace_id: str, traceparent: str) -> m.CallResult:
         agents, timeout = self.bus.agents, self.timeout
         deadline = time.time() + timeout
-        await (agents.expect(self.name) if self.queue else self._require_server())
+        await (agents.ensure_queue(self.name) if self.queue else self._require_server())
         message_id = secrets.token_hex(12)
         envelope = m.wrap(
             m.Request(id=self.id, body=self.body, answers=list(self.answers), not_after=deadline),

@@ -100,7 +100,7 @@ class RunClient:
         #: Known once the run has been submitted or read through this object.
         self.trace_id = trace_id
         #: By the monotonic clock, a time at which the run had not yet been submitted.
-        self.new_at: float | None = None
+        self.submitted_after: float | None = None
         # Responses use the shared cache, since a caller often makes a new client for each question.
         self._histories = histories or Histories(bus.log)
         self._lock = asyncio.Lock()
@@ -188,7 +188,7 @@ class RunClient:
         pause = _POLL_SECONDS
         subscription = await self.bus.notifications.on_outcome(self.id, on_ended)
         # A run that cannot have ended unnoticed needs no first poll.
-        polls = self.new_at is None or not subscription.silent_since(self.new_at)
+        polls = self.submitted_after is None or not subscription.silent_since(self.submitted_after)
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:

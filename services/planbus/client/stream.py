@@ -126,7 +126,7 @@ class RunStream:
                 yield replace(event, data=self.mask.document(msgspec.to_builtins(event.data)))
 
     def _progress_chunks(self) -> Iterator[Chunk]:
-        """A report that has overtaken its call's record waits, as the call's secrets are not known yet."""
+        """A report that arrives before its call's record waits, as the call's secrets are not known yet."""
         tasks = self._history.run.tasks
         for step in [step for step in self._progress if step in tasks and tasks[step].last_call]:
             report = self._progress.pop(step)

@@ -54,7 +54,7 @@ async def submit(
                 # Before the follow-up can act, so that no retry repeats its side effects.
                 await bus.indexes.mark_followed(each, name)
             client = RunClient(bus, name, trace[0], histories)
-            client.new_at = time.monotonic() if run_id is None else None
+            client.submitted_after = time.monotonic() if run_id is None else None
             await client.send(submission, trace[1])
     return client
 

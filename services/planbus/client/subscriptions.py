@@ -1,4 +1,4 @@
-"""`client.subscribe`: the events of runs, or the notices of topics, one at a time."""
+"""`client.subscribe`: the events of runs, or the broadcasts on topics, one at a time."""
 
 import typing
 from collections import deque
@@ -74,7 +74,7 @@ def _without_checkpoints(event: e.Event) -> e.Event:
     return msgspec.structs.replace(event, checkpoints=[]) if isinstance(event, e.Forked) else event
 
 
-def interest_in(
+def subscription_filter(
     topics: Sequence[str], run: str | None, kinds: str | Sequence[str] | None
 ) -> SubscriptionFilter:
     if topics and (run is not None or kinds is not None):
@@ -102,12 +102,12 @@ class Subscription(Generic[T]):
     """
 
     def __init__(
-        self, bus: Bus, interest: SubscriptionFilter, durable: str | None, group: str | None
+        self, bus: Bus, selection: SubscriptionFilter, durable: str | None, group: str | None
     ) -> None:
         if durable is not None and group is not None:
             raise BadInput("Subscribers to one `durable` name are already a group. Leave `group` out.")
         self._bus = bus
-        self._interest = interest
+        self._selection = selection
         self._durable = None if durable is None else checked_name("a subscription's name", durable)
         self._group = None if group is None else checked_name("a group's name", group)
         self._feed: Feed | None = None
@@ -130,15 +130,15 @@ class Subscription(Generic[T]):
         return self
 
     async def _make_feed(self) -> Feed:
-        bus, interest = self._bus, self._interest
+        bus, selection = self._bus, self._selection
         if self._durable:
-            return await bus.durables.open(self._durable, interest)
-        if interest.run and not self._group:
-            await RunClient(bus, interest.run).require()
-            return bus.notifications.run_feed(interest.run)
+            return await bus.durables.open(self._durable, selection)
+        if selection.run and not self._group:
+            await RunClient(bus, selection.run).require()
+            return bus.notifications.run_feed(selection.run)
         # Kinds are filtered in this process, so members that want different kinds must not share messages.
-        variant = digest(interest.kinds) if interest.kinds else ""
-        return bus.notifications.live_feed(interest, self._group, variant)
+        variant = digest(selection.kinds) if selection.kinds else ""
+        return bus.notifications.live_feed(selection, self._group, variant)
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         assert self._feed
@@ -176,7 +176,7 @@ class Subscription(Generic[T]):
 
     async def _decode(self, received: Received) -> Sequence[Event | Notice]:
         try:
-            return await (self._notices(received) if self._interest.topics else self._events(received))
+            return await (self._notices(received) if self._selection.topics else self._events(received))
         except (MalformedMessage, UnsupportedVersion) as error:
             self._bus.notifications.report_unreadable(received, f"a subscriber cannot read it: {error}")
             if isinstance(error, UnsupportedVersion) and received.delivery:
@@ -195,5 +195,5 @@ class Subscription(Generic[T]):
     async def _events(self, received: Received) -> list[Event]:
         record = await self._bus.log.open(received.subject, received.data)
         self._ended = isinstance(self._feed, RunFeed) and record.status.ended
-        kinds = self._interest.kinds
+        kinds = self._selection.kinds
         return [event for event in events_of(record) if event.kind in kinds or not kinds]

@@ -11,7 +11,7 @@ from planbus_bus.bus import Bus
 from planbus_schemas.budgets import BudgetUse, Spend, Usage, Use
 from planbus_schemas.names import TENANT
 
-# An entry is stored by one router's clock, and its lines may be timed by another's.
+# An entry is stored by one router's clock, and its `spending` may be timed by another's.
 _SKEW_SECONDS = 3600
 # A console reads this for one caller while it serves the others.
 _ENTRIES_AT_ONCE = 256
@@ -53,7 +53,7 @@ async def _read(
     totals: dict[tuple[str, str, str], Use] = {}
     for entry in ledger.entries.values():
         for each in entry.spending if app in (None, entry.app) else ():
-            # A line has the start of its minute.
+            # `at` is the start of the minute.
             if (
                 each.at + 60 > since
                 and (until is None or each.at < until)
@@ -71,7 +71,7 @@ async def _read(
 def _budgets(
     policies: dict[str | None, Policy], ledger: Ledger, tenant: str | None, now: float
 ) -> list[BudgetUse]:
-    """Those that a principal with only a tenant would have: the ledger names no other key's values."""
+    """The budgets of a principal with only a tenant, since the ledger has only digests of other keys."""
     found: dict[object, BudgetUse] = {}
     tenants = (
         [tenant] if tenant is not None else sorted({each.tenant for each in ledger.entries.values()}) or [""]

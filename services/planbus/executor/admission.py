@@ -33,7 +33,7 @@ class Requeue(NamedTuple):
     seconds: float
 
 
-Verdict = ClaimResult | Requeue | Failed
+Decision = ClaimResult | Requeue | Failed
 
 
 class Admission:
@@ -75,7 +75,7 @@ class Admission:
         deliveries, seq = delivery.num_delivered, delivery.seq
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
 
-    async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict:
+    async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Decision:
         if self._bus.paused:
             return Requeue(1)
         # A withdrawn call must not use up one of the starts that the rate allows.
@@ -83,11 +83,11 @@ class Admission:
         if rated and call.rate and (later := await self._wait_for_rate(pool, call.rate)):
             return later
         withdrawn = call.id in self._withdrawn
-        verdict = ClaimResult.CLAIMED
+        decision = ClaimResult.CLAIMED
         if is_idempotent_read(call) and delivery.num_delivered == 1 and not withdrawn:
             if not self.fresh(call) and (found := await self._claims.find(pool, run_id, call.id)):
                 return await self._resolve_conflict(found, delivery, call)
-            verdict = ClaimResult.UNCLAIMED
+            decision = ClaimResult.UNCLAIMED
         elif withdrawn and await self._claims.withdraw(pool, run_id, call.id):
             # The router is about to withdraw it too, so it does not matter which claim wins.
             return ClaimResult.DROP
@@ -97,11 +97,13 @@ class Admission:
         if time.time() > call.not_after:
             message = "the call waited in its queue for longer than the policy's queue_seconds. Add executors"
             if self._bus.clock_skewed:
-                message = "the call looks expired to its executor, whose clock is off. See that one's log"
+                message = (
+                    "the call looks expired to its executor, whose clock is off. See that executor's log"
+                )
             return failed(call, Code.UNAVAILABLE, message, "no", after=0)
-        return verdict
+        return decision
 
-    async def _resolve_conflict(self, other: Claim, delivery: Delivery, call: Call) -> Verdict:
+    async def _resolve_conflict(self, other: Claim, delivery: Delivery, call: Call) -> Decision:
         deliveries, seq = delivery.num_delivered, delivery.seq
         if self._private:
             # It may have been claimed from the services' queue, where no process would now notice its loss.

@@ -117,5 +117,5 @@ class BusBackend:
         with self._lock:
             latest, self._unsent = self._unsent, None
         assert latest
-        report = self._request.broadcast(latest, "progress")
+        report = self._request.notification(latest, "progress")
         asyncio.run_coroutine_threadsafe(self._bus.notifications.publish(report), self._loop)

@@ -12,8 +12,8 @@ from planbus_bus.transport.tasks import Tasks
 
 # A call that finds no slot for this long goes to the queue, where any executor may take it.
 _SLOT_WAIT_SECONDS = 0.1
-# A quick call scores 1, and any other loses `_STREAK`. From that score on, routers call directly. It can rise
-# higher, so that one stall of the process does not end that.
+# A quick call adds 1 to the score, and any other subtracts `_STREAK`. At `_STREAK` or more, routers call
+# directly. The score can rise higher, so that one stall of the process does not end the direct calls.
 _QUICK_SECONDS, _STREAK, _MAX_SCORE = 0.02, 8, 32
 # A call that had queued must be quicker still. Otherwise the slots may be what it had waited for.
 _QUEUED_SHARE = 0.1
@@ -104,7 +104,7 @@ class FastPath:
         return _QUICK if self.is_open and self._score >= _STREAK else None
 
     async def hand_over(self, delivery: DirectDelivery) -> None:
-        """Has the router stop waiting for a slow call."""
+        """Tells the router to stop waiting for a slow call."""
         self._slow.add(delivery)
         self.resize(self.slots.size)
         await delivery.ack()

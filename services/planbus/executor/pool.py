@@ -119,7 +119,7 @@ class Pool:
             # It is a second copy, or too old to tell.
             return
         if state or not (self._fast_path.is_open and self._admission.may_start_directly(call)):
-            memory.settle(call.id, call.sent_at)
+            memory.withdraw(call.id, call.sent_at)
             # A result and not a nak, since the router may have stopped waiting and reported the call lost.
             declined = failed(call, Code.UNAVAILABLE, "its executor declined the direct call", "no", after=0)
             self._fast_path.record_duration(math.inf)
@@ -134,16 +134,16 @@ class Pool:
         await delivery.ack()
 
     async def _admit_and_run(self, delivery: Delivery, request: Envelope, call: Call) -> None:
-        verdict = await self._admission.admit(delivery, request.to, request.run_id or "", call)
-        if verdict is ClaimResult.LEAVE:
+        decision = await self._admission.admit(delivery, request.to, request.run_id or "", call)
+        if decision is ClaimResult.LEAVE:
             return await delivery.release()
-        if isinstance(verdict, Requeue):
-            return await delivery.nak(verdict.seconds)
-        if isinstance(verdict, Failed):
+        if isinstance(decision, Requeue):
+            return await delivery.nak(decision.seconds)
+        if isinstance(decision, Failed):
             # Under its own message id, or the server would drop the true result as a duplicate.
-            await self._report(request, verdict, verdict.failure.code)
-        elif verdict is not ClaimResult.DROP:
-            await self._authorize_and_run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
+            await self._report(request, decision, decision.failure.code)
+        elif decision is not ClaimResult.DROP:
+            await self._authorize_and_run(delivery, request, call, claimed=decision is ClaimResult.CLAIMED)
             self._admission.finish(call.id)
         await delivery.ack()
 

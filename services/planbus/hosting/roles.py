@@ -242,7 +242,7 @@ def _app_policy(
 
 
 async def _declare_triggers(bus: Bus, app: AppDefinition, roles: Roles, stack: AsyncExitStack) -> None:
-    """Under accounts that is left to the planner's user, since an executor may not start runs."""
+    """Under accounts, declaring is left to the planner's user, since an executor may not start runs."""
     code = file_digest(roles.file)
     is_unplanned = roles.planner and f"{app.name}:{PLANNER}" not in bus.registry.pools and not app.planner
     if goals := [name for name, each in app.triggers.items() if is_unplanned and each.plan is None]:

@@ -1,4 +1,4 @@
-"""Makes run triggers of what a user wrote, in Python or in a file."""
+"""Builds run triggers from what a user wrote, in Python or in a file."""
 
 from collections.abc import Mapping
 from os import PathLike

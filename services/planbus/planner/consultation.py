@@ -178,21 +178,21 @@ async def consult_checks(
     for check in app.checks:
         name = getattr(check, "__name__", "a check")
         try:
-            verdict = await call(check, *((plan, state) if _wants_state(check) else (plan,)))
+            returned = await call(check, *((plan, state) if _wants_state(check) else (plan,)))
         except (ValueError, AssertionError, ToolError) as error:
-            verdict = error_text(error) or f"it raised {crash_text(error)}"
+            returned = error_text(error) or f"it raised {crash_text(error)}"
         except (Exception, SystemExit) as error:
             return stumbled(request, error)
-        if verdict is False:
-            verdict = "it returned False"
-        for reason in verdict if isinstance(verdict, list | tuple) else [verdict]:
-            if not (reason is None or verdict is True or isinstance(reason, str)):
+        if returned is False:
+            returned = "it returned False"
+        for reason in returned if isinstance(returned, list | tuple) else [returned]:
+            if not (reason is None or returned is True or isinstance(reason, str)):
                 message = (
-                    f"{name} returned {preview(repr(verdict))}. "
+                    f"{name} returned {preview(repr(returned))}. "
                     "Return None to accept the plan, or a reason as text to reject it"
                 )
                 return Stumbled(request=request, message=clip(redact_text(message)))
-            if reason and verdict is not True:
+            if reason and returned is not True:
                 objections.append(clip(redact_text(f"{name} rejects the plan: {reason}")))
     return Checked(request=request, objections=objections[:100])
 

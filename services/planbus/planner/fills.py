@@ -48,7 +48,7 @@ class Filler(Protocol):
 
 
 def filler_of(app: AppDefinition) -> ModelEngine | None:
-    """What asks the app's own model. A policy may name another."""
+    """The engine for the app's own model. A policy may name another."""
     engine = engine_of(app.planner)
     own = None if app.fill_model is None else engine_of(ModelPlanner(app.fill_model))
     return replace_fields(engine, fill_model=own.model) if engine and own else engine or own

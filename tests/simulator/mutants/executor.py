@@ -43,7 +43,7 @@ MUTANTS = {
     ),
     "lost-shares-id": Mutant(
         "A lost attempt is reported under another message id than its true result.",
-        [instead(POOL, "verdict, verdict.failure.code)", 'verdict, "result")')],
+        [instead(POOL, "decision, decision.failure.code)", 'decision, "result")')],
         "executors pause",
         breaks=(3,),
     ),
