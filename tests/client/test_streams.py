@@ -9,6 +9,8 @@ from pydantic import SecretStr
 
 import planbus
 from planbus import App, Context, Continue, ModelPlanner, Plan, Retry, Step, SyncContext, ToolError
+from planbus.app.streaming import TextWriter
+from planbus_schemas.messages import Cancel, wrap
 from support.chat_app import text_of
 from support.model_server import ModelServer, Says
 from support.proxy import Proxy
@@ -234,3 +236,12 @@ async def test_a_reply_along_the_way_is_not_the_end_of_the_text(client, app):
         await reader.shows("Soon.")
         await run.approve()
         assert await reader.end() == ""
+
+
+async def test_text_that_is_not_stored_in_time_is_logged_with_that_cause(client, monkeypatch, caplog):
+    monkeypatch.setattr("planbus.app.streaming._CLOSE_SECONDS", 0)
+    request = wrap(Cancel(by="ann"), id="call", sender="router", to="shop:say", trace_id="", run_id="run")
+    writer = TextWriter(client._bus, asyncio.get_running_loop(), request, None)
+    writer.write("Hello")
+    await writer.finish()
+    assert "the end of a call's streamed text: timeout" in caplog.text

@@ -99,7 +99,8 @@ class TextWriter:
                 await self._send(last=True)
                 await self._store()
         except (PlanbusError, TimeoutError) as error:
-            log.warning("Late readers will lack the end of a call's streamed text: %s", error or "timeout")
+            cause = str(error) or "timeout"
+            log.warning("Late readers will lack the end of a call's streamed text: %s", cause)
 
     async def _send(self, *, last: bool) -> None:
         with self._lock:
