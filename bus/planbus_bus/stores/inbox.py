@@ -89,6 +89,10 @@ class Inbox(Component):
     def accepts(self, envelope: m.Envelope) -> bool:
         return type(envelope.payload) in _KINDS and bool(envelope.run_id) and not rejection_reason(envelope)
 
+    def may_send(self, kind: str) -> bool:
+        """Whether this user may send a client's messages of that KIND."""
+        return self._connection.may_publish(self.subject(kind, CLIENT, "run"))
+
     def subject(self, kind: str, sender: str, run_id: str) -> str:
         return self._subjects.of(f"inbox.{kind}", sender, run_id)
 
