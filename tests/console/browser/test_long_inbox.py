@@ -212,21 +212,27 @@ def test_a_double_tap_on_a_row_does_not_approve_the_question_that_it_opens(phone
     assert posts == []
 
 
+def is_cut_when_long(name):
+    return name.evaluate("""each => {
+      each.append("_the_quarterly_statement_to_every_customer");
+      return each.scrollWidth > each.clientWidth || each.getBoundingClientRect().right > 390;
+    }""")
+
+
 def test_on_a_phone_no_message_covers_a_button_and_no_name_is_cut(phone, api, fill):
     page, run = phone, fill([1, 2])
     page.goto(f"{api.link}#/run?id={run}")
+    assert not is_cut_when_long(page.locator(".alert strong").first)
     button(page, "Review…").first.tap()
     button(page, "Approve").tap()
     expect(page.locator("#toast")).to_contain_text("Approved q1")
     page.goto(f"{api.link}#/inbox")
-    is_cut = "each => each.scrollWidth > each.clientWidth"
     name = page.locator(".entry strong")
     expect(name).to_have_text("Approve send")
-    name.evaluate("each => each.append('_the_quarterly_statement_to_every_customer')")
-    assert not name.evaluate(is_cut)
+    assert not is_cut_when_long(name)
     name.tap()
     expect(button(page, "Deny")).to_be_visible()
     page.evaluate("import('./dialog.js').then(it => (it.toast('A toast'), it.notify('failed', 'A refusal')))")
     messages = page.locator("#messages").bounding_box()
     assert messages["y"] + messages["height"] <= page.locator(".dock").bounding_box()["y"]
-    assert not page.locator("main").evaluate(is_cut)
+    assert not is_cut_when_long(page.locator("article h1"))
