@@ -63,6 +63,13 @@ def test_a_refund_waits_for_approval_and_no_turn_is_repeated(shop, model, paid):
     assert run.cost.tokens == 360
 
 
+@pytest.mark.parametrize("stub", ["stubbed 17", lambda order: f"stubbed {order}"])
+def test_a_stub_replaces_a_tool_of_the_agent(shop, model, paid, stub):
+    run = simulate(shop(call("refund", order=17), "Done."), "Refund 17", stubs={"refund": stub})
+    assert (run.approve().outcome.reply, paid) == ("Done.", [])
+    assert results(model.requests[-1]) == ["stubbed 17"]
+
+
 def test_the_agent_hears_of_a_denial_but_not_of_who_or_why(shop, model, paid):
     run = simulate(shop(call("refund", order=17), "I may not refund that."), "Refund 17")
     assert (run.deny(by="dana", reason="known fraudster").outcome.reply, paid) == (

@@ -25,6 +25,11 @@ async def remote_status(operator, goal):
     return [each.status for each in await operator.runs() if each.goal == goal]
 
 
+@pytest.mark.parametrize("stub", ["did: ship", lambda goal: f"did: {goal}"])
+def test_a_stub_replaces_it(shop, stub):
+    assert simulate(desk(shop), plan=plan("ship"), stubs={"shop": stub}).answer == "did: ship"
+
+
 def test_its_questions_are_clarifications_and_its_artifacts_the_result(shop):
     run = simulate(desk(shop), plan=plan("ship"))
     assert (run.questions[0].text, run.questions[0].schema["type"]) == ("How many?", "integer")

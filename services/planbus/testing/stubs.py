@@ -8,6 +8,7 @@ from typing import Any
 from planbus.app.annotations import is_async
 from planbus.app.context import CallScope, Context, SyncContext
 from planbus.app.definition import AppDefinition
+from planbus.app.forwarding import ForwardingFunction
 from planbus.app.function import Function
 from planbus.app.tool import Tool
 from planbus.common.jsonschema.validate import violations, with_defaults
@@ -71,7 +72,7 @@ class Stubs:
 def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResult:
     """An MCP tool has no Python type for its result, so nothing has checked what its stub gave."""
     tool = invocation.tool
-    if not _is_remote(tool) or invocation.function is tool.function or not isinstance(result, Returned):
+    if not _is_forwarded(tool) or invocation.function is tool.function or not isinstance(result, Returned):
         return result
     if problems := violations(tool.spec.result, result.value):
         message = f"the stub's result does not fit the tool's outputSchema: {'; '.join(problems)}"
@@ -79,8 +80,9 @@ def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResu
     return result
 
 
-def _is_remote(tool: Tool) -> bool:
-    return tool.folder is not None
+def _is_forwarded(tool: Tool) -> bool:
+    """Such a tool has a schema and no signature: an MCP server's, an A2A agent, or a framework's."""
+    return isinstance(tool.function, ForwardingFunction)
 
 
 def _is_behaviour(stub: Any) -> bool:
@@ -115,7 +117,7 @@ class _StubFunction(Function):
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._named = {each.name for each in named}
-        own = tool.function.arguments if _is_remote(tool) else inspect.signature(tool.fn).parameters
+        own = tool.function.arguments if _is_forwarded(tool) else inspect.signature(tool.fn).parameters
         available = list(dict.fromkeys([*own, "ctx"]))
         for each in named:
             if each.default is each.empty and each.name not in available:
@@ -127,7 +129,7 @@ class _StubFunction(Function):
     def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
         own = Context(scope) if self.is_async else SyncContext(scope)
         tool, bound = self._tool, {}
-        if _is_remote(tool):
+        if _is_forwarded(tool):
             given = with_defaults(tool.spec.args, args)
         else:
             given = tool.function.with_defaults(tool.function.bind(args, scope))
