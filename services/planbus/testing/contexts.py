@@ -138,8 +138,8 @@ def _scope(
     fact_store = MemoryFactStore(time.time)
     seeded_world(fact_store, facts)
     author = Author("tool", lambda: "0" * 32, "test", "test")
-    host = MemoryBackend(fact_store, KeyAcl(), author, checked_world(world))
-    return CallScope(host, key, checked_principal, deps, list(json_value("answers", list(answers))))
+    backend = MemoryBackend(fact_store, KeyAcl(), author, checked_world(world))
+    return CallScope(backend, key, checked_principal, deps, list(json_value("answers", list(answers))))
 
 
 def context(

@@ -2,18 +2,15 @@
 
 import heapq
 import math
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Self
 
 from planbus.testing.harness import CoreHarness
-from planbus.testing.runtime import AppRuntime
-from planbus.testing.simulation import Simulation, _for_all
-from planbus.testing.workers import _TIMER, RecordedCall, SimulatedWorkers
+from planbus.testing.simulation import Simulation
+from planbus.testing.workers import TIMER, RecordedCall, SimulatedWorkers
 from planbus.world.relay import SyncWorld
 from planbus_schemas import messages as m
-from planbus_schemas.errors import BadInput
 
 
 class SharedWorkers(SimulatedWorkers):
@@ -24,7 +21,7 @@ class SharedWorkers(SimulatedWorkers):
         # A run and its child runs have one trace.
         self._by_trace: dict[str, SharedRun] = {}
         self.calls_by_trace: defaultdict[str, list[RecordedCall]] = defaultdict(list)
-        self._finalizer = weakref.finalize(self, _for_all, AppRuntime.close_nowait, [*self.runtimes.values()])
+        self.close_with(self)
 
     def start(
         self, envelope: m.Envelope, world: SyncWorld, advance: Callable[[float], object]
@@ -42,22 +39,17 @@ class SharedWorkers(SimulatedWorkers):
 
     def run_due(self) -> None:
         """Do all that is due by now."""
-        if not self._finalizer.alive:
-            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
+        self.require_open()
         moved = {}
         while self._notify_watchers() or self.next_at() <= self.harness.now:
             at, rank, _, harness, action = heapq.heappop(self._schedule)
-            if rank != _TIMER or at == harness.run.timer_at:
+            if rank != TIMER or at == harness.run.timer_at:
                 known = len(self.calls)
                 action()
                 self.calls_by_trace[harness.trace_id] += self.calls[known:]
                 moved[harness.trace_id] = self._by_trace[harness.trace_id]
         for run in moved.values():
             run._report()
-
-    def close(self) -> None:
-        self._finalizer.detach()
-        _for_all(AppRuntime.close, self.runtimes.values())
 
 
 class SharedRun(Simulation):

@@ -2,9 +2,7 @@
 
 import math
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +20,6 @@ from planbus.runs.conversation import recalled, said_in, thread_entries
 from planbus.runs.questions import response_error
 from planbus.runs.views import messages_of, outcome_of, report_of, state_of
 from planbus.testing.fact_store import seeded_world
-from planbus.testing.runtime import AppRuntime
 from planbus.testing.stubs import Apps, definitions_of, fill_stubs
 from planbus.testing.workers import RecordedCall, SimulatedWorkers
 from planbus_schemas import messages as m
@@ -37,11 +34,10 @@ from planbus_schemas.stored import ThreadEntry
 _TESTER = "test"
 
 
-def _for_all(action: Callable[[AppRuntime], None], runtimes: Iterable[AppRuntime]) -> None:
-    """Applies the action to every runtime, even if one app's lifespan raises."""
-    with ExitStack() as stack:
-        for runtime in runtimes:
-            stack.callback(action, runtime)
+def checked_seconds(seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise BadInput(f"Give the time to pass as a number of seconds, 0 or more, not {seconds!r}.")
+    return seconds
 
 
 class Simulation:
@@ -69,8 +65,7 @@ class Simulation:
         self._harness = workers.harness
         #: After a write to it, `advance(0)` lets the run react.
         self.world = seeded_world(workers.harness.fact_store, facts)
-        runtimes = list(workers.runtimes.values())
-        self._finalizer = weakref.finalize(self, _for_all, AppRuntime.close_nowait, runtimes)
+        workers.close_with(self)
         self._resume(submission)
 
     @property
@@ -115,7 +110,7 @@ class Simulation:
         """Send the thread another message."""
         if self._submission.thread is None:
             raise BadInput('This run is in no thread. Start one with simulate(app, "Hi", thread="chat").')
-        self._require_open()
+        self._workers.require_open()
         self._sent += 1
         self._harness.waiting.append(ThreadMessage(f"m{self._sent}", checked_text(text)))
         return self._resume(m.Tick(at=-1))
@@ -149,13 +144,10 @@ class Simulation:
 
     def advance(self, seconds: float) -> Self:
         """Let time pass with the questions unanswered. The run sees what was written to `world`."""
-        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-            raise BadInput(f"advance takes a number of seconds, 0 or more, not {seconds!r}.")
-        return self._resume(None, seconds)
+        return self._resume(None, checked_seconds(seconds))
 
     def close(self) -> None:
-        self._finalizer.detach()
-        _for_all(AppRuntime.close, self._workers.runtimes.values())
+        self._workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -185,7 +177,7 @@ class Simulation:
 
     def _resume(self, payload: m.Inbound | None, seconds: float = 0.0) -> Self:
         if not self._harness.run.end:
-            self._require_open()
+            self._workers.require_open()
             if payload is not None:
                 by_router = self._submission.thread and isinstance(payload, m.Submit | m.Tick)
                 self._workers.send(self._harness, "router" if by_router else "client", payload)
@@ -202,10 +194,6 @@ class Simulation:
         self.status, self.answer, self.error = report.status, report.answer, report.error
         self.steps, self.questions = report.steps, report.questions
         self.plan_version, self.cost = report.plan_version, report.cost
-
-    def _require_open(self) -> None:
-        if not self._finalizer.alive:
-            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
 
     def _next_submission(self) -> m.Submit:
         """Moves on to the thread's next run, as a router would."""

@@ -31,22 +31,22 @@ Apps = Iterable[App] | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fault:
+class InjectedFault:
     took_effect: bool = False
 
 
-class TimedOut(Fault):
+class TimedOut(InjectedFault):
     """The tool's timeout passes. With `took_effect`, the real tool runs first and its result is dropped."""
 
 
-class Lost(Fault):
+class Lost(InjectedFault):
     """The executor dies. With `took_effect`, the real tool runs first and its result is dropped."""
 
 
 class Stubs:
     def __init__(self, apps: Sequence[AppDefinition], stubs: Mapping[str, Any]) -> None:
         """Tools are named as in a plan of the first app."""
-        self._sequences: dict[str, list[Function | Fault]] = {}
+        self._sequences: dict[str, list[Function | InjectedFault]] = {}
         app = apps[0]
         tools = {name_in(app.name, tool.spec.pool): tool for each in apps for tool in each.tools.values()}
         for name, stub in stubs.items():
@@ -62,7 +62,7 @@ class Stubs:
             tool, sequence = tools[name], stub if isinstance(stub, tuple) else (stub,)
             self._sequences[tool.spec.pool] = [_prepare(tool, each) for each in reversed(sequence)]
 
-    def take(self, tool: Tool) -> Function | Fault:
+    def take(self, tool: Tool) -> Function | InjectedFault:
         """The stub for the tool's next call. The last stub of a tuple repeats for all later calls."""
         if not (sequence := self._sequences.get(tool.spec.pool)):
             return tool.function
@@ -81,18 +81,18 @@ def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResu
 
 
 def _is_forwarded(tool: Tool) -> bool:
-    """Such a tool has a schema and no signature: an MCP server's, an A2A agent, or a framework's."""
+    """An MCP tool, an A2A agent and a framework's tool have a schema, and no Python signature."""
     return isinstance(tool.function, ForwardingFunction)
 
 
 def _is_behaviour(stub: Any) -> bool:
-    return callable(stub) or isinstance(stub, BaseException | Fault)
+    return callable(stub) or isinstance(stub, BaseException | InjectedFault)
 
 
-def _prepare(tool: Tool, stub: Any) -> Function | Fault:
-    if isinstance(stub, type) and issubclass(stub, BaseException | Fault):
+def _prepare(tool: Tool, stub: Any) -> Function | InjectedFault:
+    if isinstance(stub, type) and issubclass(stub, BaseException | InjectedFault):
         stub = stub()
-    if isinstance(stub, Fault):
+    if isinstance(stub, InjectedFault):
         return stub
     if stub is tool.fn:
         return tool.function

@@ -19,6 +19,7 @@ from planbus.hosting.triggers import add_trigger_file, check_plans
 from planbus.policy.files import Document, load_grant, load_policy
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.shared_runs import SharedRun, SharedWorkers
+from planbus.testing.simulation import checked_seconds
 from planbus.testing.stubs import Apps, definitions_of, fill_stubs
 from planbus.triggers import firings, states
 from planbus.triggers.checks import key_named
@@ -65,16 +66,16 @@ class TriggerSimulation:
 
     def advance(self, seconds: float) -> Self:
         """Let time pass, with the questions unanswered."""
-        until = self._clock.now + _checked_seconds(seconds)
-        self._settle()
+        until = self._clock.now + checked_seconds(seconds)
+        self._run_due()
         while self._clock.now < until:
             self._clock.move_to(min(until, self._workers.next_at(), *self._next_times()))
-            self._settle()
+            self._run_due()
         return self
 
     def downtime(self, seconds: float) -> Self:
         """Let time pass with every service stopped, and then start them."""
-        self._clock.move_to(self._clock.now + _checked_seconds(seconds))
+        self._clock.move_to(self._clock.now + checked_seconds(seconds))
         return self.advance(0)
 
     def publish(self, subject: str, data: Any = b"") -> Self:
@@ -118,7 +119,7 @@ class TriggerSimulation:
         times = (next_time(each.source, state.position) for each, state in self._active() if each.source.cron)
         return [math.inf, *(at for at in times if at is not None)]
 
-    def _settle(self) -> None:
+    def _run_due(self) -> None:
         while True:
             self._workers.run_due()
             before = len(self._runs)
@@ -135,8 +136,8 @@ class TriggerSimulation:
             is_due = states.is_due(source, state, now)
             return states.after_times(trigger, state, now, at_work=at_work) if is_due else state
         if source.subject is None:
-            news = (fact for fact in self._facts[state.position :] if firings.concerns(trigger, fact))
-            judged = [firings.on_fact(trigger, fact, now) for fact in news]
+            new_facts = (fact for fact in self._facts[state.position :] if firings.concerns(trigger, fact))
+            judged = [firings.on_fact(trigger, fact, now) for fact in new_facts]
         else:
             judged = [
                 firings.on_message(trigger, "", seq, subject, data, now)
@@ -155,12 +156,6 @@ class TriggerSimulation:
         for firing in state.pending:
             envelope = firings.envelope_of(trigger, state, firing)
             self._runs.append(self._workers.start(envelope, self.world, self.advance))
-
-
-def _checked_seconds(seconds: float) -> float:
-    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-        raise BadInput(f"Time passes by a number of seconds, 0 or more, not {seconds!r}.")
-    return seconds
 
 
 def _seconds_of(start: datetime | str) -> float:

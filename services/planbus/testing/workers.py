@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,14 +25,15 @@ from planbus.telemetry.logs import LogContext, call_log_context, log_context
 from planbus.testing.contexts import MemoryBackend
 from planbus.testing.harness import CoreHarness, over_the_wire
 from planbus.testing.runtime import AppRuntime, timed_out
-from planbus.testing.stubs import Fault, Stubs, TimedOut, validate_stub_result
+from planbus.testing.stubs import InjectedFault, Stubs, TimedOut, validate_stub_result
 from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, RunStatus
+from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import FILL, name_in
 
 # The order of actions at one instant: the router receives every message before the next call starts.
-_MESSAGE, _WORK, _TIMER = range(3)
+_MESSAGE, _WORK, TIMER = range(3)
 
 T = TypeVar("T")
 
@@ -48,10 +50,17 @@ class RecordedCall:
     at: float
 
 
-async def _with_log_context(request: LogContext, work: Awaitable[T]) -> T:
+async def _with_log_context(context: LogContext, work: Awaitable[T]) -> T:
     """Sets the log context as a service does, so that errors, logs and prompts mask the same secrets."""
-    with log_context(request):
+    with log_context(context):
         return await work
+
+
+def _for_all(action: Callable[[AppRuntime], None], runtimes: Iterable[AppRuntime]) -> None:
+    """Applies the action to every runtime, even if one app's lifespan raises."""
+    with ExitStack() as stack:
+        for runtime in runtimes:
+            stack.callback(action, runtime)
 
 
 class SimulatedWorkers:
@@ -69,12 +78,12 @@ class SimulatedWorkers:
         copies = [replace(app, tools=dict(app.tools)) if app.servers else app for app in apps]
         self._main_app, self._apps, self._grant = apps[0].name, {app.name: app for app in copies}, grant
         self._fillers = {app.name: fills or filler_of(app) for app in apps}
-        self.runtimes: dict[str, AppRuntime] = {}
+        self._runtimes: dict[str, AppRuntime] = {}
         with ExitStack() as cleanup:
             # First, since the tools of MCP servers are known only once those have started.
             for name, app in self._apps.items():
-                self.runtimes[name] = AppRuntime(app)
-                cleanup.callback(self.runtimes[name].close)
+                self._runtimes[name] = AppRuntime(app)
+                cleanup.callback(self._runtimes[name].close)
             self._stubs = stubs if isinstance(stubs, Stubs) else Stubs(copies, stubs)
             self.harness = self._make_harness(policy)
             cleanup.pop_all()
@@ -83,7 +92,8 @@ class SimulatedWorkers:
         self._order = itertools.count()
         self._queued: set[str] = set()
         self._next_start: dict[str, float] = {}
-        self._hosts: dict[str, MemoryBackend] = {}
+        #: By idempotency key, so that `once` values outlast attempts.
+        self._backends_by_key: dict[str, MemoryBackend] = {}
         #: By run and step.
         self.backends: dict[tuple[str, str], MemoryBackend] = {}
         self._progress: dict[str, Progress] = {}
@@ -106,6 +116,20 @@ class SimulatedWorkers:
                 run_blocking(harness.fact_store.declare(declaration))
         return harness
 
+    def close_with(self, owner: object) -> None:
+        """Exits the lifespans when `owner` is collected, unless `close` comes first."""
+        self._finalizer = weakref.finalize(
+            owner, _for_all, AppRuntime.close_nowait, [*self._runtimes.values()]
+        )
+
+    def close(self) -> None:
+        self._finalizer.detach()
+        _for_all(AppRuntime.close, self._runtimes.values())
+
+    def require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
+
     def send(self, harness: CoreHarness, sender: str, payload: m.Inbound, after: float = 0.0) -> None:
         deliver = partial(self._deliver, harness, sender, payload)
         self._schedule_at(harness, harness.now + after, _MESSAGE, deliver)
@@ -118,7 +142,7 @@ class SimulatedWorkers:
             if at > harness.now and (run.end or (run.status is RunStatus.WAITING and at > until)):
                 break
             heapq.heappop(self._schedule)
-            if rank != _TIMER or at == harness.run.timer_at:
+            if rank != TIMER or at == harness.run.timer_at:
                 harness.move_to(at)
                 action()
         if not run.end:
@@ -146,7 +170,7 @@ class SimulatedWorkers:
                 self.send(harness.for_run(command.run_id), "router", command.payload)
             elif isinstance(command, SetTimer):
                 tick = partial(self._deliver, harness, "router", m.Tick(at=command.at))
-                self._schedule_at(harness, command.at, _TIMER, tick)
+                self._schedule_at(harness, command.at, TIMER, tick)
             elif isinstance(command, Watch):
                 self.send(harness, "router", m.Look(keys=command.keys))
             elif isinstance(command, Withdraw):
@@ -169,9 +193,9 @@ class SimulatedWorkers:
         self._schedule_at(harness, at, _WORK, work)
 
     def _consult(self, harness: CoreHarness, pool: str, request: str) -> None:
-        run, pools, runtime = harness.run, harness.environment.pools, self.runtimes[harness.run.app]
+        run, pools, runtime = harness.run, harness.environment.pools, self._runtimes[harness.run.app]
         progress = self._progress.setdefault(run.id, Progress())
-        at = LogContext("planner", run.id, run.trace_id, None, harness.mask)
+        context = LogContext("planner", run.id, run.trace_id, None, harness.mask)
         if run.planning.consult and run.planning.consult.request == request:
             work = consult(
                 self._apps[run.app],
@@ -183,31 +207,31 @@ class SimulatedWorkers:
                 harness.earlier,
                 earlier_runs=harness.earlier_runs,
             )
-            self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
+            self.send(harness, pool, runtime.wait_for(_with_log_context(context, work)))
         elif isinstance(job := job_of(run, request, pools, progress, harness.earlier), Blanks | PromptCall):
             model = run.fills[request].event.model
             filling = answer(self._fillers[run.app], request, job, model, runtime.call)
-            self.send(harness, pool, runtime.wait_for(_with_log_context(at, filling)))
+            self.send(harness, pool, runtime.wait_for(_with_log_context(context, filling)))
 
     def _execute(self, harness: CoreHarness, pool: str, call: m.Call) -> None:
         if call.id not in self._queued:
             return
         self._queued.remove(call.id)
         name = pool.partition(":")[0]
-        app, runtime = self._apps[name], self.runtimes[name]
+        app, runtime = self._apps[name], self._runtimes[name]
         grant = self._grant if name == self._main_app else None
         tool, run = app.tools[call.tool], harness.run
         author = author_of(pool, run.id, run.trace_id, call, app.rules)
         keys = grant.keys if grant else KeyAcl()
         fresh = MemoryBackend(harness.fact_store, keys, author, call.world)
-        host = self._hosts.setdefault(call.idempotency_key, fresh)
+        backend = self._backends_by_key.setdefault(call.idempotency_key, fresh)
         if refused := refusal(tool, call, grant):
             self.send(harness, pool, refused)
             return
-        host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
-        host.streamed, self.backends[run.id, call.step] = "", host
+        backend.attempt, backend.cleared, backend.author = call.attempt, call.cleared, author
+        backend.streamed, self.backends[run.id, call.step] = "", backend
         scope = CallScope(
-            host, call.idempotency_key, call.principal, runtime.deps, call.answers, call.context
+            backend, call.idempotency_key, call.principal, runtime.deps, call.answers, call.context
         )
         scope.attempt, scope.cleared = call.attempt, call.cleared
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
@@ -215,15 +239,15 @@ class SimulatedWorkers:
         if not (call.settle or call.cancel):
             shown_as, key = name_in(self._main_app, pool), call.idempotency_key
             self.calls.append(RecordedCall(call.step, shown_as, call.args, call.attempt, key, harness.now))
-            if isinstance(stub := self._stubs.take(tool), Fault):
+            if isinstance(stub := self._stubs.take(tool), InjectedFault):
                 self._inject_fault(harness, invocation, stub)
                 return
             invocation.function = stub
         result = runtime.wait_for(_with_log_context(scope.work, runtime.invoke(invocation)))
         self.send(harness, pool, validate_stub_result(invocation, result))
 
-    def _inject_fault(self, harness: CoreHarness, invocation: Invocation, fault: Fault) -> None:
-        pool, runtime = invocation.tool.spec.pool, self.runtimes[invocation.tool.spec.app]
+    def _inject_fault(self, harness: CoreHarness, invocation: Invocation, fault: InjectedFault) -> None:
+        pool, runtime = invocation.tool.spec.pool, self._runtimes[invocation.tool.spec.app]
         if fault.took_effect:
             runtime.wait_for(runtime.invoke(invocation))
         if isinstance(fault, TimedOut):
