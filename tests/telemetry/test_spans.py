@@ -274,8 +274,8 @@ def test_a_span_of_the_past_is_exported_alike_with_and_without_the_shortcut(monk
 async def test_the_log_is_read_again_only_for_a_record_that_was_not_held(
     host, app, client, monkeypatch, size, reads
 ):
-    read, read_new = [], reporter._Followed.read_new
-    monkeypatch.setattr(reporter._Followed, "read_new", lambda *args: read.append(1) or read_new(*args))
+    read, read_new = [], reporter._TimelineReader.read_new
+    monkeypatch.setattr(reporter._TimelineReader, "read_new", lambda *args: read.append(1) or read_new(*args))
     steps = step("a", "echo", text="${input.text}"), step("b", "echo", text="b", after=["a"])
     async with app.serve():
         await (await client.submit(plan=plan(*steps), input={"text": "x" * size})).result(30)

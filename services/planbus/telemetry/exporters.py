@@ -35,7 +35,7 @@ def install(signal: str, exporters: list[str], role: str) -> Any:
 
 
 class _Resource(Resource):
-    """An exporter hashes the resource for each span, and the SDK's writes itself as JSON to be hashed."""
+    """An exporter hashes the resource for each span, and the SDK computes that hash by writing JSON."""
 
     def __hash__(self) -> int:
         return self._hash

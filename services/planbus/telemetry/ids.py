@@ -18,7 +18,7 @@ class Parent(NamedTuple):
     @staticmethod
     @lru_cache(maxsize=1024)
     def parse(traceparent: str | None) -> "Parent | None":
-        """Cached, since a router reads a run's for each of its requests and records."""
+        """Cached, since a router parses a run's header for each request and record."""
         if not (traceparent := valid_traceparent(traceparent)):
             return None
         _, trace_id, span_id, flags = traceparent.split("-")

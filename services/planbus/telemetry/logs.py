@@ -52,7 +52,7 @@ def call_log_context(run_id: str | None, trace_id: str, call: Call, schema: Any)
     )
 
 
-LOG_CONTEXT: ContextVar[LogContext | None] = ContextVar("at_work", default=None)
+LOG_CONTEXT: ContextVar[LogContext | None] = ContextVar("log_context", default=None)
 
 
 @cache

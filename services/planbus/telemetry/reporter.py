@@ -34,7 +34,7 @@ _EXPIRY_SECONDS = 3600
 _MAX_HELD = 512
 # A larger record is not held, but read from the log when its turn comes.
 _MAX_HELD_BYTES = 16 << 10
-# Together with the spans made for silent workers, these fit the SDK's queue, which drops spans when full.
+# With the stand-ins for workers' missing spans, these fit the SDK's queue, which drops spans when full.
 _SPANS_AT_ONCE = 512
 _CACHED_RUNS = 2048
 _PAUSE_SECONDS = 0.5
@@ -42,7 +42,7 @@ _BACKLOG_SECONDS = 5.0
 _SHUTDOWN_SECONDS = 10.0
 
 
-class _Followed(LogReader):
+class _TimelineReader(LogReader):
     """Builds a run's timeline, and keeps no records."""
 
     collector: SecretCollector | None = None
@@ -62,7 +62,7 @@ class Reporter:
         self._bus = bus
         self._held: list[Delivery] = []
         self._queue = bus.log.consumer(_CONSUMER, _MAX_HELD, self._take, expire_after=_EXPIRY_SECONDS)
-        self._runs = RunCache[_Followed](_CACHED_RUNS, CACHED_BYTES // 2)
+        self._runs = RunCache[_TimelineReader](_CACHED_RUNS, CACHED_BYTES // 2)
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
         self._wake = asyncio.Event()
         self._stopping_since: float | None = None
@@ -140,46 +140,45 @@ class Reporter:
 
     async def _report_run(self, subject: str, by_seq: dict[int, Delivery]) -> None:
         """Also reads the records that other routers report, since a span is built from several."""
-        followed = self._runs.pop(subject)
-        if followed and followed.seq >= min(by_seq):
-            followed = None
+        reader = self._runs.pop(subject)
+        if reader and reader.seq >= min(by_seq):
+            reader = None
         # Content is masked by what the log holds, so it must come from there too: the run may be deleted.
         for seq in () if self._with_content else sorted(by_seq):
-            after, shared = (followed.seq, followed.shared) if followed else (0, SharedValues())
+            after, shared = (reader.seq, reader.shared) if reader else (0, SharedValues())
             if (record := await self._bus.log.next_record(by_seq[seq], after, shared)) is None:
                 break
-            followed = followed or _Followed(self._bus.log, record.run_id, shared)
-            followed.apply(seq, record)
-            followed.seq, followed.last = seq, record
+            reader = reader or _TimelineReader(self._bus.log, record.run_id, shared)
+            reader.advance(seq, record)
             del by_seq[seq]
-            await self._export(followed, record)
-        if followed is None:
+            await self._export(reader, record)
+        if reader is None:
             if (run_id := await self._bus.log.run_id_of(subject)) is None:
                 return
-            followed = _Followed(self._bus.log, run_id)
+            reader = _TimelineReader(self._bus.log, run_id)
         if by_seq:
-            async for record in followed.read_new(max(by_seq)):
-                if followed.seq in by_seq:
-                    await self._export(followed, record)
-        if not followed.timeline.run.end:
-            self._runs.put(subject, followed, followed.timeline.run, followed.shared.memory)
+            async for record in reader.read_new(max(by_seq)):
+                if reader.seq in by_seq:
+                    await self._export(reader, record)
+        if not reader.timeline.run.end:
+            self._runs.put(subject, reader, reader.timeline.run, reader.shared.memory)
 
-    async def _export(self, followed: _Followed, record: Record) -> None:
-        ended = followed.ended
+    async def _export(self, reader: _TimelineReader, record: Record) -> None:
+        ended = reader.ended
         # One record for each round of the event loop, so that a busy router's runs and leases come first.
         await asyncio.sleep(0)
         if self._metrics:
-            self._metrics.add(followed.timeline, record, ended)
+            self._metrics.add(reader.timeline, record, ended)
         if not ((tracer := providers.tracer) and tracer.sets_ids):
             return
         if self._with_content:
-            if followed.collector is None:
-                followed.collector = SecretCollector(self._bus.log, self._bus.registry, Mask())
-            await followed.collector.before_showing(followed.seq, record)
-        mask = followed.collector.mask if followed.collector else None
+            if reader.collector is None:
+                reader.collector = SecretCollector(self._bus.log, self._bus.registry, Mask())
+            await reader.collector.before_showing(reader.seq, record)
+        mask = reader.collector.mask if reader.collector else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):
             chunk = ended[start : start + _SPANS_AT_ONCE]
-            self._unflushed += run_spans.export(tracer, followed.timeline, record, chunk, mask)
+            self._unflushed += run_spans.export(tracer, reader.timeline, record, chunk, mask)
             if self._unflushed >= _SPANS_AT_ONCE:
                 await self._flush()
             elif start:

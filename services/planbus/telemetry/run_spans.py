@@ -9,7 +9,7 @@ from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.telemetry import names as n
 from planbus.telemetry.ids import Parent, span_id_of, work_id
-from planbus.telemetry.spans import origin_of
+from planbus.telemetry.spans import root_parent
 from planbus.telemetry.tracer import Tracer
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
@@ -26,7 +26,7 @@ _MAX_CONTENT = 16_000
 
 def export(tracer: Tracer, timeline: Timeline, record: e.Record, ended: list[Span], mask: Mask | None) -> int:
     """`ended` is what `record` ended. Content is exported only with a mask. Returns the number of spans."""
-    run, origin = timeline.run, origin_of(timeline.run)
+    run, origin = timeline.run, root_parent(timeline.run)
     if not origin.sampled:
         return 0
     work = {event.request: event.work for event in record.events if type(event) is e.Worked}

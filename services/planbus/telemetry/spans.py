@@ -55,7 +55,7 @@ class ActiveSpan:
 
 
 #: The span of the request that the current code is serving.
-REQUEST_SPAN: ContextVar[ActiveSpan | None] = ContextVar("served", default=None)
+REQUEST_SPAN: ContextVar[ActiveSpan | None] = ContextVar("request_span", default=None)
 
 
 class _Current:
@@ -128,10 +128,10 @@ class _RequestScope:
         return opened
 
     def __exit__(self, *_: object) -> None:
-        at_work, handling, served = self._tokens
-        REQUEST_SPAN.reset(served)
-        CURRENT_TRACE.reset(handling)
-        LOG_CONTEXT.reset(at_work)
+        log_token, trace_token, span_token = self._tokens
+        REQUEST_SPAN.reset(span_token)
+        CURRENT_TRACE.reset(trace_token)
+        LOG_CONTEXT.reset(log_token)
 
 
 @contextmanager
@@ -227,7 +227,7 @@ def _model_attributes(provider: str, model: str) -> dict[str, str]:
     return {names.OPERATION: names.CHAT, names.PROVIDER: known_as, names.REQUEST_MODEL: model}
 
 
-def origin_of(run: Run) -> Parent:
+def root_parent(run: Run) -> Parent:
     """The submitter's span and its sampling decision. Failing those, the router's sampler decides."""
     if given := Parent.parse(run.traceparent):
         return given
@@ -238,6 +238,6 @@ def origin_of(run: Run) -> Parent:
 def traceparent_of(run: Run, request: str) -> str | None:
     """The header to send with a request. A router that exports no spans passes on the submitter's."""
     if providers.tracer and providers.tracer.sets_ids:
-        trace_id, _, sampled = origin_of(run)
+        trace_id, _, sampled = root_parent(run)
         return Parent(trace_id, span_id_of(run, request), sampled).header
     return run.traceparent

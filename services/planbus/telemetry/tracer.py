@@ -34,7 +34,7 @@ class _Ids:
 
 class Tracer:
     def __init__(self, provider: Any, *, is_own: bool = False) -> None:
-        """`is_own` says that planbus built the provider, so that it only exports what has ended."""
+        """`is_own` says that planbus built the provider, so its processors need not see a span start."""
         self._tracer = provider.get_tracer(names.SCOPE)
         #: The API has no way to choose an id. The SDK's tracer has, and another vendor's may not.
         self.sets_ids = hasattr(self._tracer, "id_generator") and hasattr(self._tracer, "sampler")
@@ -45,10 +45,10 @@ class Tracer:
 
             self._always = ALWAYS_ON
         # Only the SDK's own spans keep to limits that the environment sets.
-        self._hands_over = is_own and not any(
+        self._skips_sdk_spans = is_own and not any(
             re.fullmatch("OTEL_.*ATTRIBUTE.*_LIMIT", each) for each in os.environ
         )
-        if self._hands_over:
+        if self._skips_sdk_spans:
             from opentelemetry.sdk.trace import ReadableSpan
             from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
@@ -102,8 +102,8 @@ class Tracer:
         end: float,
         error: tuple[str, str | None] | None,
     ) -> None:
-        """Exports a span of the past, whose parent is sampled. `error` is a code and a message."""
-        if error or not self._hands_over:
+        """Exports an ended span, whose parent is sampled. `error` is a code and a message."""
+        if error or not self._skips_sdk_spans:
             span = self.start(name, parent, attributes, kind=kind, span_id=span_id, at=start)
             if error:
                 self.fail(span, *error)
