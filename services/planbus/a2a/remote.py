@@ -1,4 +1,4 @@
-"""A remote A2A agent as a tool. Each message is sent within a `once`, so any executor can go on with it."""
+"""A remote A2A agent as a tool. Each message is sent within a `once`, so any executor can resume the call."""
 
 import asyncio
 import math
@@ -52,15 +52,15 @@ _REFUSALS = (
 
 class _RemoteCall:
     def __init__(
-        self, url: httpx.URL, http: httpx.AsyncClient, scope: CallScope, *, is_private: bool
+        self, url: httpx.URL, http: httpx.AsyncClient, scope: CallScope, *, has_headers: bool
     ) -> None:
-        self._url, self._http, self._scope, self._is_private = url, http, scope, is_private
+        self._url, self._http, self._scope, self._has_headers = url, http, scope, has_headers
         self._ctx = Context(scope)
         self._client: Client | None = None
         self._tasks_before = 0
 
     async def run(self, args: dict[str, Any]) -> Any:
-        """Once it is cancelled, it has a few seconds to stop the task, whatever it is waiting for."""
+        """A cancelled call has a few seconds to stop the remote task, whatever it is waiting for."""
 
         async def limit(deadline: asyncio.Timeout) -> None:
             while not self._scope.cancelled:
@@ -90,7 +90,7 @@ class _RemoteCall:
         try:
             await self._connect()
         except (errors.A2AError, ToolError) as error:
-            fault = _nothing_happened(error) or Retry(str(error))
+            fault = _as_no_effect(error) or Retry(str(error))
 
         async def send() -> dict[str, Any]:
             if fault or self._scope.cancelled:
@@ -123,9 +123,10 @@ class _RemoteCall:
                 for each in card.supported_interfaces
                 if _origin(httpx.URL(each.url)) == _origin(self._url)
             ]
-            if self._is_private and not own:
+            if self._has_headers and not own:
                 raise ToolError(
-                    f"the agent's card names no address on {self._url.host}, for which its headers are"
+                    f"the agent's card names no address on {self._url.host}, and its headers are sent "
+                    "to no other host"
                 )
             if own:
                 card.ClearField("supported_interfaces")
@@ -150,13 +151,13 @@ class _RemoteCall:
             )
             (reply,) = [each async for each in replies]
         except errors.A2AError as error:
-            raise _nothing_happened(error) or error from None
+            raise _as_no_effect(error) or error from None
         return (
             {"task": reply.task.id} if reply.HasField("task") else {"result": _result([reply.message.parts])}
         )
 
     async def _answer(self, task_id: str) -> str | None:
-        """Sends the latest answer, if it is unsent. Returns the mark of the status that asked for it."""
+        """Sends the latest answer, if it is unsent. Returns the digest of the status that asked for it."""
         answers = self._scope.answers
 
         async def send() -> str:
@@ -165,7 +166,7 @@ class _RemoteCall:
                 await self._send(
                     len(answers), a2a.Message(task_id=task.id, context_id=task.context_id, parts=parts)
                 )
-            return _mark(task)
+            return _status_digest(task)
 
         while True:
             task = await self._get(task_id)
@@ -179,28 +180,28 @@ class _RemoteCall:
                 raise CallFailed(Code.TOOL_ERROR, f"the agent refused the answer: {error}", "maybe") from None
 
     async def _get(self, task_id: str, history_length: int = 0) -> a2a.Task:
-        """It outlasts the remote's outage, since its task goes on."""
+        """Retries while the agent is unreachable, since the task goes on meanwhile."""
         request = a2a.GetTaskRequest(id=task_id, history_length=history_length)
         while True:
             try:
                 return await (await self._connect()).get_task(request)
             except (errors.A2AError, ToolError) as error:
                 is_gone = isinstance(error, errors.TaskNotFoundError)
-                if is_gone or isinstance(_nothing_happened(error), ToolError):
+                if is_gone or isinstance(_as_no_effect(error), ToolError):
                     message = f"its task {preview(task_id)} cannot be read: {error}"
                     raise CallFailed(Code.TOOL_ERROR, message, "maybe") from error
             await asyncio.sleep(_LAST_PAUSE)
 
     async def _follow(self, task_id: str, answered: str | None) -> a2a.Task:
-        """Until the task ends or asks anew."""
-        pause, began, has_cancel = _FIRST_PAUSE, time.monotonic(), False
+        """Polls until the task ends or asks a new question."""
+        pause, began, cancel_sent = _FIRST_PAUSE, time.monotonic(), False
         while (task := await self._get(task_id)).status.state not in _ENDED:
             if self._scope.cancelled:
-                if not has_cancel and (has_cancel := await self._cancel(task_id)):
+                if not cancel_sent and (cancel_sent := await self._cancel(task_id)):
                     pause = _FIRST_PAUSE
             elif task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED:
-                self._scope.progress(_words(task), None, None)
-            elif _mark(task) != answered or time.monotonic() > began + _STALE_SECONDS:
+                self._scope.progress(_status_text(task), None, None)
+            elif _status_digest(task) != answered or time.monotonic() > began + _STALE_SECONDS:
                 break
             await asyncio.sleep(pause := min(2 * pause, _LAST_PAUSE))
         return task
@@ -214,7 +215,7 @@ class _RemoteCall:
         return True
 
     async def _outcome(self, task: a2a.Task) -> Any:
-        state, words = task.status.state, _words(task) or "it gave no reason"
+        state, words = task.status.state, _status_text(task) or "it gave no reason"
         if state == TaskState.TASK_STATE_COMPLETED:
             if task.artifacts or task.status.message.parts:
                 return _result([each.parts for each in task.artifacts] or [task.status.message.parts])
@@ -230,14 +231,15 @@ class _RemoteCall:
         schemas = (value_of(each) for each in task.status.message.parts if each.media_type == SCHEMA)
         schema = next((each for each in schemas if isinstance(each, dict) and not schema_error(each)), None)
         self._scope.asked = len(self._scope.answers)
-        await self._ctx.ask(_words(task) or "The agent needs more input.", schema)
+        await self._ctx.ask(_status_text(task) or "The agent needs more input.", schema)
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
 
 
-def _nothing_happened(error: Exception) -> Exception | None:
+def _as_no_effect(error: Exception) -> Exception | None:
+    """A `Retry` or a `ToolError` if the agent certainly did nothing, and otherwise None."""
     cause = error.__cause__
     status = cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else 0
     if status == 429 or isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout):
@@ -245,11 +247,11 @@ def _nothing_happened(error: Exception) -> Exception | None:
     return ToolError(str(error)) if isinstance(error, _REFUSALS) or 300 <= status < 500 else None
 
 
-def _mark(task: a2a.Task) -> str:
+def _status_digest(task: a2a.Task) -> str:
     return digest(as_json(task.status))
 
 
-def _words(task: a2a.Task) -> str:
+def _status_text(task: a2a.Task) -> str:
     return "\n".join(text_of(each) for each in task.status.message.parts if each.media_type != SCHEMA)
 
 
@@ -271,7 +273,7 @@ class _RemoteFunction(ForwardingFunction):
         traceparent = new_trace()[1]
         headers = {**self._headers, **({"traceparent": traceparent} if traceparent else {})}
         async with httpx.AsyncClient(headers=headers, timeout=_REQUEST_SECONDS) as http:
-            return await _RemoteCall(self._url, http, scope, is_private=bool(self._headers)).run(args)
+            return await _RemoteCall(self._url, http, scope, has_headers=bool(self._headers)).run(args)
 
 
 def remote_tool(

@@ -25,8 +25,8 @@ class ToolCall(NamedTuple):
     state: Any = None
 
 
-class Outcome(NamedTuple):
-    #: `invalid` may go better with other arguments, and `crashed` is an exception that nobody expected.
+class CallOutcome(NamedTuple):
+    #: `invalid` may succeed with other arguments, and `crashed` is an exception that nobody expected.
     kind: Literal["result", "denied", "invalid", "failed", "crashed"]
     #: The result, or a message for the model.
     value: Any
@@ -55,7 +55,7 @@ class AgentTool:
     name: str
     description: str
     schema: dict[str, Any]
-    run: Callable[[Execution], Awaitable[Outcome]]
+    run: Callable[[Execution], Awaitable[CallOutcome]]
     #: The arguments as the function would get them, after defaults and validators, for grants and rules.
     validated: Callable[[dict[str, Any]], dict[str, Any]]
     #: The framework's own object. Two agents may share it.
@@ -82,11 +82,11 @@ class Turn:
     #: A new message from the user.
     prompt: str | None = None
     #: If the agent is resumed: the outcome of each call that it stopped for, and has yet to be given.
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, CallOutcome] = field(default_factory=dict)
     resumes: bool = False
     on_take: Callable[[str], None] = field(default=lambda key: None)
 
-    def take(self, key: str) -> Outcome:
+    def take(self, key: str) -> CallOutcome:
         """The call's changes to `deps` apply now, as if it had just run."""
         self.on_take(key)
         return self.outcomes.pop(key)

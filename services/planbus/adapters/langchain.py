@@ -22,7 +22,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command, Interrupt, interrupt
 
-from planbus.adapters.base import Adapter, Effects, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.base import Adapter, CallOutcome, Effects, Stop, ToolCall, Turn
 from planbus.adapters.discovery import closure_of, referred_to
 from planbus.adapters.langchain_saver import Saver, dump, load
 from planbus.adapters.langchain_tools import Graph, Metering, agent_tool
@@ -66,8 +66,8 @@ class _StandIn(BaseTool):
         # Middleware that tries a call again is given each earlier outcome again first.
         outcome = (
             turn.take(key)
-            if (turn := _TURN.get()) and key in turn.outcomes and turn.outcomes[key] == Outcome(*parts)
-            else Outcome(*parts)
+            if (turn := _TURN.get()) and key in turn.outcomes and turn.outcomes[key] == CallOutcome(*parts)
+            else CallOutcome(*parts)
         )
         if outcome.extra is not None:
             return load(outcome.extra)

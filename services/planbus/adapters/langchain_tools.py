@@ -16,7 +16,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from planbus.adapters.base import AgentTool, Execution, Outcome
+from planbus.adapters.base import AgentTool, CallOutcome, Execution
 from planbus.adapters.langchain_saver import Saver, dump, load
 from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Meter, Tokens
@@ -56,25 +56,25 @@ def agent_tool(graph: Graph, tool: BaseTool, *, needs_approval: bool) -> AgentTo
     def validated(args: dict[str, Any]) -> dict[str, Any]:
         return dict(plain(model.model_validate(args))) if (model := _args_model(tool)) else args
 
-    async def run(call: Execution) -> Outcome:
+    async def run(call: Execution) -> CallOutcome:
         try:
             validated(call.args)
         except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
+            return CallOutcome("invalid", describe_errors(error))
         try:
             result = await _run_alone(graph, tool, call)
         except ToolException as error:
-            return Outcome("failed", str(error))
+            return CallOutcome("failed", str(error))
         if isinstance(result, ToolMessage) and result.status == "error":
-            return Outcome("failed", as_text(result.content))
+            return CallOutcome("failed", as_text(result.content))
         if isinstance(result, ToolMessage):
-            return Outcome("result", result.content, None if result.artifact is None else dump(result))
+            return CallOutcome("result", result.content, None if result.artifact is None else dump(result))
         updates = (
             getattr(each, "update", None) for each in (result if isinstance(result, list) else [result])
         )
         messages = [it for each in updates if isinstance(each, dict) for it in each.get("messages", ())]
         own = (each.content for each in messages if isinstance(each, ToolMessage))
-        return Outcome("result", next(own, None), dump(result))
+        return CallOutcome("result", next(own, None), dump(result))
 
     return AgentTool(tool.name, tool.description, _schema(tool), run, validated, tool, needs_approval)
 

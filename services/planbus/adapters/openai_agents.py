@@ -32,8 +32,8 @@ from pydantic_core import to_jsonable_python
 
 from planbus.adapters.base import (
     Adapter,
+    CallOutcome,
     Effects,
-    Outcome,
     Refusal,
     Stop,
     ToolCall,
@@ -218,7 +218,7 @@ class OpenAIAdapter(Adapter):
         return [*messages, *(each | {"output": text_for(each["call_id"])} for each in made)]
 
 
-def _calls(interruptions: list[Any], outcomes: dict[str, Outcome]) -> Iterator[ToolCall]:
+def _calls(interruptions: list[Any], outcomes: dict[str, CallOutcome]) -> Iterator[ToolCall]:
     """Those with no outcome yet. One whose arguments are no JSON object is given its outcome here."""
     for item in interruptions:
         tools = (each for each in item.agent.tools if getattr(each, "name", None) == item.name)
@@ -233,7 +233,7 @@ def _calls(interruptions: list[Any], outcomes: dict[str, Outcome]) -> Iterator[T
         if isinstance(args, dict) and not check_json(args, nesting=64):
             yield ToolCall(key, item.call_id, item.name, args, _reads_results(item.agent))
         else:
-            outcomes[key] = Outcome("invalid", "The arguments are not a JSON object.")
+            outcomes[key] = CallOutcome("invalid", "The arguments are not a JSON object.")
 
 
 def _reads_results(agent: Agent[Any]) -> bool:
@@ -242,7 +242,7 @@ def _reads_results(agent: Agent[Any]) -> bool:
     return is_guarded or bool(agent.hooks) or agent.tool_use_behavior != "run_llm_again"
 
 
-def _resolved(state: RunState[Any, Any], outcomes: dict[str, Outcome]) -> RunState[Any, Any]:
+def _resolved(state: RunState[Any, Any], outcomes: dict[str, CallOutcome]) -> RunState[Any, Any]:
     for item in state.get_interruptions():
         if (outcome := outcomes[_key(item.agent, item.call_id)]).kind == "denied":
             state.reject(item, rejection_message=outcome.value)

@@ -22,8 +22,8 @@ from pydantic_core import to_jsonable_python
 
 from planbus.adapters.base import (
     AgentTool,
+    CallOutcome,
     Execution,
-    Outcome,
 )
 from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Tokens
@@ -35,7 +35,7 @@ _RICH = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 
 
 def agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
-    async def run(call: Execution) -> Outcome:
+    async def run(call: Execution) -> CallOutcome:
         errors: list[BaseException] = []
 
         def keep(failure: ToolErrorFormatterArgs[Any]) -> None:
@@ -48,7 +48,7 @@ def agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
         try:
             validated(call.args)
         except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
+            return CallOutcome("invalid", describe_errors(error))
         try:
             value = await tool.on_invoke_tool(ctx, arguments)
         finally:
@@ -59,11 +59,11 @@ def agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
         parts = [it for it in (value if isinstance(value, list | tuple) else [value]) if type(it) is not dict]
         is_rich = bool(parts) and all(isinstance(each, _RICH) for each in parts)
         if is_rich or tool.output_json_schema:
-            return Outcome("result", to_jsonable_python(value, exclude_none=is_rich))
+            return CallOutcome("result", to_jsonable_python(value, exclude_none=is_rich))
         if not check_json(value, nesting=64):
-            return Outcome("result", value)
+            return CallOutcome("result", value)
         # The model is given the `str` of any other value.
-        return Outcome("result", str(value), _as_declared(value, signature) if call.state else None)
+        return CallOutcome("result", str(value), _as_declared(value, signature) if call.state else None)
 
     signature = signature_of(tool)
     model = signature.params_pydantic_model if signature else None

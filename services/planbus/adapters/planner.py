@@ -1,4 +1,4 @@
-"""An agent as a planner: each consultation lets it go on until it wants calls made, or has its answer."""
+"""An agent as a planner: each consult lets it go on until it wants calls made, or has its answer."""
 
 import logging
 from functools import partial
@@ -66,15 +66,15 @@ class AgentPlanner:
         memory = run.memory
         if memory and memory.framework != self._adapter.framework:
             raise ModelError(f"The run was begun by an agent of {memory.framework}.", final=True)
-        news = [each.content for each in run.conversation[memory.heard if memory else 0 :]]
-        if news and run.under_way:
+        new_messages = [each.content for each in run.conversation[memory.heard if memory else 0 :]]
+        if new_messages and run.under_way:
             # The rest is dropped, and the agent hears the user once it can be told how these calls ended.
             return Decided(request=run.request, intent=Propose(plan_data(Plan(run.under_way))))
-        if (run.has_plan and not memory) or (not news and (run.under_way or run.unstarted)):
+        if (run.has_plan and not memory) or (not new_messages and (run.under_way or run.unstarted)):
             return Decided(request=run.request, intent=Continue())
         if not memory:
-            news += _circumstances(run, self._plain_pools)
-        prompt = "\n\n".join(news) if news else None
+            new_messages += _input_and_effects(run, self._plain_pools)
+        prompt = "\n\n".join(new_messages) if new_messages else None
         turn, deps, stop = await self._advance(run, prompt, meter, sink)
         if not stop.calls and quotes_an_error(run.errors, as_text(to_answer(stop.output))):
             # The end user would be given no reply at all.
@@ -177,7 +177,7 @@ class AgentPlanner:
         return Decided(request=run.request, intent=intent, checkpoint=Checkpoint(changes, contexts))
 
 
-def _circumstances(run: Snapshot, plain_pools: set[str]) -> list[str]:
+def _input_and_effects(run: Snapshot, plain_pools: set[str]) -> list[str]:
     """What follows the goal in the agent's first message."""
     made = []
     for effect in run.effects:

@@ -38,7 +38,7 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
-from planbus.adapters.base import Adapter, Effects, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.base import Adapter, CallOutcome, Effects, Stop, ToolCall, Turn
 from planbus.adapters.discovery import referred_to
 from planbus.adapters.pydantic_ai_tools import (
     TOOL_RETURN,
@@ -330,7 +330,7 @@ class _StandIn(WrapperToolset[Any]):
             args = _arguments(own, tool_args, ctx)
             self.run.calls[key] = ToolCall(key, ctx.tool_call_id, own.name, args, sent)
             raise CallDeferred
-        outcome = Outcome(*self.run.saved[key])
+        outcome = CallOutcome(*self.run.saved[key])
         if outcome.kind == "result":
             return (
                 outcome.value if outcome.extra is None else TOOL_RETURN.validate_json(compact(outcome.extra))

@@ -27,7 +27,7 @@ from pydantic_ai.toolsets import (
 from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import to_jsonable_python
 
-from planbus.adapters.base import AgentTool, Execution, Outcome
+from planbus.adapters.base import AgentTool, CallOutcome, Execution
 from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Tokens
 from planbus.app.function import plain
@@ -52,7 +52,7 @@ def args_as_json(tool: Tool[Any], validated: dict[str, Any]) -> dict[str, Any]:
 
 
 def agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Tool[Any]) -> AgentTool:
-    async def run(call: Execution) -> Outcome:
+    async def run(call: Execution) -> CallOutcome:
         model: Any = agent.model or "test"
         # An executor may lack the provider's key, and few tools use the model.
         with suppress(UserError):
@@ -72,25 +72,25 @@ def agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Tool
         try:
             args = validate_args(tool, call.args, ctx)
         except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
+            return CallOutcome("invalid", describe_errors(error))
         try:
             value = await tool.function_schema.call(args, ctx)
         except ModelRetry as error:
-            return Outcome("invalid", error.message)
+            return CallOutcome("invalid", error.message)
         except ToolFailed as error:
-            return Outcome("failed", error.message)
+            return CallOutcome("failed", error.message)
         except (ApprovalRequired, CallDeferred) as error:
-            return Outcome("failed", f"the tool raised {type(error).__name__}, and cannot be resumed")
+            return CallOutcome("failed", f"the tool raised {type(error).__name__}, and cannot be resumed")
         finally:
             if ctx.usage.requests:
                 call.meter.add(model_name(model), tokens_of(ctx.usage))
         if not (isinstance(value, ToolReturn) or _has_files(value)):
             # As pydantic-ai writes it for the model.
             data = to_jsonable_python(value, by_alias=True, bytes_mode="base64", inf_nan_mode="null")
-            return Outcome("result", data)
+            return CallOutcome("result", data)
         rich = value if isinstance(value, ToolReturn) else ToolReturn(value)
         data = TOOL_RETURN.dump_python(rich, mode="json", by_alias=True)
-        return Outcome("result", data["return_value"], data)
+        return CallOutcome("result", data["return_value"], data)
 
     return AgentTool(
         name=tool.name,

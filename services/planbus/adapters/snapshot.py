@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, convert
 
-from planbus.adapters.base import Outcome
+from planbus.adapters.base import CallOutcome
 from planbus.adapters.patches import patch
 from planbus.adapters.tools import unpack
 from planbus.common.json_values import as_text, json_copy
@@ -22,14 +22,14 @@ from planbus_schemas.plans import Step
 
 _ENDED = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE)
 # Given only a plain statement, such as "This call was not made", a small model tells the user of a success.
-_NOT_MADE = Outcome("failed", "Error: this call was aborted, so it could not be done.")
-_FAILED = Outcome("failed", "Error: this call failed. Tell the user that it could not be done.")
-_IN_DOUBT = Outcome(
+_NOT_MADE = CallOutcome("failed", "Error: this call was aborted, so it could not be done.")
+_FAILED = CallOutcome("failed", "Error: this call failed. Tell the user that it could not be done.")
+_IN_DOUBT = CallOutcome(
     "failed",
     "Error: it is not known whether this call took effect. Tell the user that it could not be confirmed.",
 )
 # An approver's name and note are kept from the agent, whose words go to the end user.
-_DENIED = Outcome(
+_DENIED = CallOutcome(
     "denied", "Error: this call was denied, and nothing was done. Tell the user that it could not be done."
 )
 _TOOK_EFFECT = "The call took effect, but "
@@ -68,7 +68,7 @@ class Snapshot:
     stored: dict[str, Any]
     memory: Memory | None
     #: By step id, for the calls in `memory`. One that has not ended has what the agent would be told of it.
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, CallOutcome]
     deps_changes: dict[str, list[Any]]
     #: The messages that came with the submission, and then the run's own. An ended run's has its reply.
     given: list[Message]
@@ -122,33 +122,33 @@ def snapshot_of(run: Run, earlier: Sequence[Run] = ()) -> Snapshot:
     return made
 
 
-def _with_correction(outcome: Outcome, args: dict[str, Any]) -> Outcome:
+def _with_correction(outcome: CallOutcome, args: dict[str, Any]) -> CallOutcome:
     """The agent's own messages have the call as it asked for it, so only the result can tell it."""
     return outcome._replace(value=f"{as_text(outcome.value)} {CORRECTED.format(args=as_text(args))}")
 
 
-def _unsuccessful(task: Task) -> Outcome:
+def _unsuccessful(task: Task) -> CallOutcome:
     if task.status is not StepStatus.FAILED or task.failure is None:
         return _IN_DOUBT if task.started else _NOT_MADE
     if task.failure.code in (Code.DENIED, Code.APPROVAL_EXPIRED, Code.NOT_GRANTED):
         return _DENIED
     prefix = _TOOK_EFFECT * task.took_effect
-    return Outcome(_KINDS.get(task.failure.code, "failed"), prefix + task.failure.message)
+    return CallOutcome(_KINDS.get(task.failure.code, "failed"), prefix + task.failure.message)
 
 
-def _rejected(run: Run, call: Pending) -> Outcome:
+def _rejected(run: Run, call: Pending) -> CallOutcome:
     triggers = [each for each in run.planning.triggers if each.reason is Reason.REJECTED]
     if own := [each.message for each in triggers if each.step in (call.step, None)]:
-        return Outcome("invalid", " ".join(own))
-    return Outcome("failed", f"{_NOT_MADE.value} Another call was invalid.") if triggers else _NOT_MADE
+        return CallOutcome("invalid", " ".join(own))
+    return CallOutcome("failed", f"{_NOT_MADE.value} Another call was invalid.") if triggers else _NOT_MADE
 
 
-def without_error(outcome: Outcome) -> Outcome:
+def without_error(outcome: CallOutcome) -> CallOutcome:
     """It still says whether the call took effect."""
     if outcome.kind in ("result", "denied") or outcome in (_IN_DOUBT, _NOT_MADE):
         return outcome
     if outcome.value.startswith(_TOOK_EFFECT):
-        return Outcome("failed", f"{_TOOK_EFFECT}its result cannot be used.")
+        return CallOutcome("failed", f"{_TOOK_EFFECT}its result cannot be used.")
     return _FAILED
 
 

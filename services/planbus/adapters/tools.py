@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from planbus.adapters.base import AgentTool, Execution, Outcome
+from planbus.adapters.base import AgentTool, CallOutcome, Execution
 from planbus.adapters.deps import Deps
 from planbus.adapters.usage import Meter, Price
 from planbus.app.context import CallFailed, CallScope, ToolError
@@ -20,14 +20,14 @@ from planbus_schemas.tools import ToolSpec
 _MORE = "planbus.more"
 
 
-def unpack(result: Any) -> tuple[Outcome, list[Any]]:
+def unpack(result: Any) -> tuple[CallOutcome, list[Any]]:
     """A step's result as the agent's outcome, and the changes that the tool made to its deps."""
     if not (isinstance(result, dict) and _MORE in result):
-        return Outcome("result", result), []
-    return Outcome("result", result["value"], result[_MORE]["extra"]), result[_MORE]["deps"]
+        return CallOutcome("result", result), []
+    return CallOutcome("result", result["value"], result[_MORE]["extra"]), result[_MORE]["deps"]
 
 
-def _pack(outcome: Outcome, changes: list[Any]) -> Any:
+def _pack(outcome: CallOutcome, changes: list[Any]) -> Any:
     is_lookalike = isinstance(outcome.value, dict) and _MORE in outcome.value
     if outcome.extra is None and not changes and not is_lookalike:
         return outcome.value

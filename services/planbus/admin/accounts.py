@@ -172,7 +172,7 @@ def parse_size(text: str) -> int:
     return int(match[1]) << 10 * (2 + "MGT".index(match[2]))
 
 
-def write_accounts(users: list[User], subjects: Subjects, out: Path, storage: int | None = None) -> set[str]:
+def write_accounts(users: list[User], subjects: Subjects, out: Path, storage: int | None) -> set[str]:
     """Returns the names of the users whose keys are new. An existing key is never replaced."""
     try:
         out.mkdir(mode=0o700, parents=True, exist_ok=True)

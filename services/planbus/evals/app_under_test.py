@@ -32,10 +32,10 @@ def app_under_test(
     if given.planner is None:
         raise BadInput(f'App "{app.name}" has no planner to test. Give it an @app.planner, or a model.')
     given = _with_recording(given, record, replay)
-    host = replace(given, lifespan=None, tools=dict(given.tools))
-    with closing(AppRuntime(host)) as runtime:
-        # A snapshot, since the runtime's thread changes `host.tools` when a server's list changes.
-        added = {n: _run_in(runtime, tool) for n, tool in [*host.tools.items()] if n not in given.tools}
+    hosted = replace(given, lifespan=None, tools=dict(given.tools))
+    with closing(AppRuntime(hosted)) as runtime:
+        # A snapshot, since the runtime's thread changes `hosted.tools` when a server's list changes.
+        added = {n: _run_in(runtime, tool) for n, tool in [*hosted.tools.items()] if n not in given.tools}
         yield replace(given, servers=[], tools=given.tools | added), runtime
 
 

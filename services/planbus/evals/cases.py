@@ -19,7 +19,7 @@ IntentName = Literal["plan", "answer", "ask", "give_up", "continue"]
 
 _ANNOTATIONS = {"title", "description", "examples", "default", "$comment", "$schema", "$id", "$defs"}
 _PLAN_KEYS = ("uses", "uses_none", "uses_only", "order", "max_steps")
-_ANSWER_KEYS = ("answer", "answer_schema")
+ANSWER_KEYS = ("answer", "answer_schema")
 
 
 def _as_list(value: Any) -> Any:
@@ -172,7 +172,7 @@ class Case(StrictModel):
                 f"`{key}` is about a plan, and the case expects the planner to {min(intents)} instead. "
                 "Add `run: true` to judge a whole run, or leave one of them out"
             )
-        if "answer" not in intents and (key := first_given(expect, _ANSWER_KEYS)):
+        if "answer" not in intents and (key := first_given(expect, ANSWER_KEYS)):
             raise ValueError(f"`{key}` needs an answer, which `intent` rules out. Leave one of them out")
         if expect.says and not intents & {"answer", "ask", "give_up"}:
             raise ValueError("`says` is about an answer, a question or a reason to give up. Fix `intent`")
@@ -181,7 +181,7 @@ class Case(StrictModel):
 
 def expected_intents(case: Case) -> list[IntentName]:
     """Never empty, so that a planner cannot meet `uses_none` by giving up."""
-    answers = case.run is not None or first_given(case.expect, (*_ANSWER_KEYS, "says"))
+    answers = case.run is not None or first_given(case.expect, (*ANSWER_KEYS, "says"))
     return case.expect.intent or ["answer" if answers else "plan"]
 
 
@@ -220,5 +220,5 @@ def load_cases(path: str | PathLike[str]) -> list[Case]:
 def require_unique_names(cases: list[Case]) -> list[Case]:
     for name, count in Counter(map(str, cases)).items():
         if count > 1:
-            raise BadInput(f"{count} cases go by {preview(name, 60)}. Give each its own `name`.")
+            raise BadInput(f"{count} cases are named {preview(name, 60)}. Give each its own `name`.")
     return cases

@@ -10,7 +10,7 @@ from planbus.common.json_values import as_text, same
 from planbus.common.jsonschema.tighten import tightened
 from planbus.common.jsonschema.validate import Undecidable, evaluate, violations, with_defaults
 from planbus.common.text import listing, preview, printable
-from planbus.evals.cases import CallPattern, Case, Expectation, expected_intents, first_given
+from planbus.evals.cases import ANSWER_KEYS, CallPattern, Case, Expectation, expected_intents, first_given
 from planbus.evals.observed import Observed, ToolUse
 from planbus_schemas.tools import ToolSpec, among, name_in
 
@@ -112,7 +112,7 @@ def _output_faults(expect: Expectation, observed: Observed) -> Iterator[str]:
             yield f"answer: it is {shown}, not {preview(expect.answer, 300)}"
         if expect.answer_schema and (problems := violations(tightened(expect.answer_schema), output)):
             yield f"answer_schema: {shown} does not fit: {problems[0]}"
-    elif key := first_given(expect, ("answer", "answer_schema")):
+    elif key := first_given(expect, ANSWER_KEYS):
         yield f"{key}: there is no answer, but {_describe_intent(observed)}"
     text = "" if output is None else as_text(output)
     if missing := [phrase for phrase in expect.says or () if not _contains(text, phrase)]:

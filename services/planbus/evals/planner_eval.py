@@ -46,8 +46,8 @@ class PlannerTrial:
         submission: m.Submit,
         runtime: AppRuntime,
     ) -> None:
-        consultants = planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(filler_of(app))])
-        self.harness = CoreHarness([*specs, *consultants], policy)
+        planner_specs = planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(filler_of(app))])
+        self.harness = CoreHarness([*specs, *planner_specs], policy)
         self._app, self._case, self._runtime, self._run = app, case, runtime, self.harness.run
         self._events: list[e.Event] = []
         self._results = case.so_far.results if case.so_far else {}

@@ -226,7 +226,7 @@ class A2aGateway(RequestHandler):
         async with aclosing((stream := RunStream(RunClient(self._bus, run_id))).updates()) as updates:
             await anext(updates)
         if stream.updated_at is not None and not stream.run.submission.thread:
-            raise BadInput("The run only has the id that one of a thread would.")
+            raise BadInput("The run's id looks like that of a thread's run, but the run is in no thread.")
         return stream
 
     async def _send(self, caller: Caller, params: a2a.SendMessageRequest) -> tuple[RunClient, str | None]:
@@ -235,7 +235,7 @@ class A2aGateway(RequestHandler):
         validate_history_length(params.configuration)
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
-        # Only the same message again is a repeat. Clients do use one id for different ones.
+        # A repeat is known by its content, since some clients reuse one id for different messages.
         name, context = (
             digest(given),
             await thread_meant(self._bus, caller, message.context_id or secrets.token_hex(12)),
@@ -263,7 +263,7 @@ class A2aGateway(RequestHandler):
     async def _tasks(
         self, run: RunClient, answered: str | None
     ) -> AsyncGenerator[tuple[RunStream, a2a.TaskStatus, list[Any]], None]:
-        """At once, and then whenever the run may have moved, until it ends or this server stops."""
+        """Yields at once, and then whenever the run may have changed, until it ends or this server stops."""
         async with aclosing((stream := RunStream(run)).updates()) as updates:
             async for chunks in updates:
                 status = _status(stream)

@@ -37,7 +37,7 @@ def clarification_of(run: Run) -> Question | None:
 
 
 def failure_of(run: Run, error: RunError) -> str:
-    """Words for the caller. The error's own message is the operator's to read."""
+    """The text for the caller. The error's own message is the operator's to read."""
     ending = "was cancelled" if error.code is Code.CANCELLED else f"failed: {error.code}"
     return reply_of(run) or f"The run {ending}."
 
@@ -50,7 +50,7 @@ def is_withheld(run: Run) -> bool:
 
 
 def awaits_operator(run: Run) -> str | None:
-    """Words for the caller, if only someone else can let the run go on."""
+    """The text for the caller, if only someone else can let the run go on."""
     kinds = {each.kind for each in run.questions.values()} if run.status is RunStatus.WAITING else set()
     if QuestionKind.APPROVAL in kinds:
         return "It waits for an approval, which only an approver can give."

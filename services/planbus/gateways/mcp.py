@@ -62,7 +62,7 @@ class McpGateway:
         return self._caller(ctx).signer(None, "an MCP client")
 
     def _tools(self, ctx: ServerRequestContext[Any], view: AppView) -> dict[str, ToolSpec]:
-        """The call of a tool is a plan."""
+        """Calling a tool submits a plan, so a token for goals only is offered none."""
         return {} if self._caller(ctx).identity.goals_only else mcp_tools.tools_by_name(self._app, view)
 
     async def _list(
@@ -99,7 +99,7 @@ class McpGateway:
                     await run.answer(question, mcp_forms.as_answer(question.schema, args["answer"]), by=by)
                 return await self._follow(ctx, run, tool)
             except asyncio.CancelledError:
-                # Whoever only looks in on a run does not end it by giving up, nor does a token that expires.
+                # Neither a caller that only picked the run up, nor a token that has expired, cancels the run.
                 if not (picked_up or caller.lapsed or self._closing.is_set()):
                     with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(PlanbusError):
                         await run.cancel(by=by)

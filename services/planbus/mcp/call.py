@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from planbus.app.context import Asking, CallFailed, CallScope
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.elicitation import Elicitation
-from planbus.mcp.requests import AmbiguousElicitation, Question, Request
+from planbus.mcp.requests import AmbiguousElicitation, Request, ServerQuestion
 from planbus.mcp.tool_specs import McpTool
 from planbus_schemas.codes import Code
 
@@ -79,7 +79,9 @@ class ToolCall:
             isinstance(each, dict) and each.get("method") == "elicitation/create"
             for each in requests.values()
         ):
-            message = "the tool wants sampling or roots from its client, and planbus only puts questions"
+            message = (
+                "the tool wants sampling or roots from its client, and planbus supports only elicitation"
+            )
             raise CallFailed(Code.TOOL_ERROR, message, "maybe")
         return {key: each.get("params") for key, each in requests.items()}
 
@@ -108,7 +110,7 @@ class ToolCall:
 
     async def _finish(self, request: Request) -> Json:
         try:
-            while isinstance(outcome := await self._connection.requests.next_event(request), Question):
+            while isinstance(outcome := await self._connection.requests.next_event(request), ServerQuestion):
                 outcome.respond((await self._elicitation.respond({"": outcome.params}, None))[""])
         except Asking:
             self._connection.requests.hold(self._scope.idempotency_key, request)

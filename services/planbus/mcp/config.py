@@ -221,7 +221,9 @@ class _EntryParser:
             if isinstance(tools, dict) and not _overrides_something(tools):
                 # Another client's per-tool settings.
                 excluded += [str(name) for name, each in tools.items() if _is_off(each)]
-                warnings.append(f"{self._where}.{key}: planbus heeds only which of these are turned off.")
+                warnings.append(
+                    f"{self._where}.{key}: planbus reads only which of these tools are turned off."
+                )
             elif isinstance(tools, list | str) and "includeTools" not in data:
                 data["includeTools"] = [tools] if isinstance(tools, str) else self._texts(key)
             else:

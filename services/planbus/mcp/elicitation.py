@@ -53,7 +53,9 @@ def _declines(answer: Any) -> bool:
 
 
 def _unusable(why: str) -> CallFailed:
-    return CallFailed(Code.TOOL_ERROR, f"the tool asked a question that cannot be put: {why}", "maybe")
+    return CallFailed(
+        Code.TOOL_ERROR, f"the tool asked a question that planbus cannot pass on: {why}", "maybe"
+    )
 
 
 class Elicitation:
@@ -112,8 +114,8 @@ class Elicitation:
         return self._scope.question
 
     async def _store(self, index: int, value: dict[str, Any]) -> dict[str, Any]:
-        host, name = self._scope.backend, f"mcp-question-{digest(self._args)}-{index}"
-        if stored := await asyncio.wrap_future(host.once_begin(name)):
+        backend, name = self._scope.backend, f"mcp-question-{digest(self._args)}-{index}"
+        if stored := await asyncio.wrap_future(backend.once_begin(name)):
             return dict(stored[0])
-        await asyncio.shield(asyncio.wrap_future(host.once_end(name, [value])))
+        await asyncio.shield(asyncio.wrap_future(backend.once_end(name, [value])))
         return value

@@ -14,7 +14,7 @@ from typing import Any
 
 from planbus_bus.transport.tasks import wait_for_event
 
-HELD_SECONDS = 600
+_HELD_SECONDS = 600
 _MAX_HELD = 1_000
 _PROBE_SECONDS = 1.0
 
@@ -37,7 +37,7 @@ class HttpError:
 
 
 @dataclass(eq=False)
-class Question:
+class ServerQuestion:
     params: dict[str, Any]
     #: None sends an error, which the tool cannot read as either accepting or declining.
     response: asyncio.Future[dict[str, Any] | None] = field(default_factory=asyncio.Future)
@@ -52,7 +52,7 @@ class Request:
     tool: str
     progress: Progress
     task: asyncio.Task[dict[str, Any]] = field(init=False)
-    questions: deque[Question] = field(default_factory=deque)
+    questions: deque[ServerQuestion] = field(default_factory=deque)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     ambiguous: bool = False
     http_error: HttpError | None = None
@@ -67,8 +67,7 @@ class Request:
                 question.respond(None)
 
         self.task.cancel()
-        # Refuse only after the cancellation is sent, or the tool could treat the refusal as a reason to go
-        # on.
+        # Refuse only after the cancellation is sent, or the tool could go on after the refusal.
         self.task.add_done_callback(refuse)
 
 
@@ -79,7 +78,7 @@ CURRENT_REQUEST: ContextVar[Request | None] = ContextVar("mcp_request", default=
 class RequestTracker:
     def __init__(self) -> None:
         self.running: set[Request] = set()
-        self._unassigned: list[Question] = []
+        self._unassigned: list[ServerQuestion] = []
         # Requests that stay open at a question after their call has returned, by idempotency key.
         self._held: dict[str, tuple[Request, asyncio.TimerHandle]] = {}
         self._asking_tools: set[str] = set()
@@ -98,7 +97,7 @@ class RequestTracker:
         request.task.add_done_callback(on_done)
         self.running.add(request)
 
-    async def next_event(self, request: Request) -> Question | dict[str, Any]:
+    async def next_event(self, request: Request) -> ServerQuestion | dict[str, Any]:
         """The request's next question, or its reply. Raises what it raised, or AmbiguousElicitation."""
         if not request.task.done():
             self.running.add(request)
@@ -114,7 +113,7 @@ class RequestTracker:
         return request.task.result()
 
     async def ask(self, params: dict[str, Any]) -> dict[str, Any] | None:
-        question = Question(params)
+        question = ServerQuestion(params)
         if request := CURRENT_REQUEST.get():
             request.questions.append(question)
             request.changed.set()
@@ -163,7 +162,7 @@ class RequestTracker:
     def hold(self, key: str, request: Request) -> None:
         if len(self._held) >= _MAX_HELD:
             self._expire(next(iter(self._held)))
-        self._held[key] = request, asyncio.get_running_loop().call_later(HELD_SECONDS, self._expire, key)
+        self._held[key] = request, asyncio.get_running_loop().call_later(_HELD_SECONDS, self._expire, key)
         self._stop_tracking(request)
 
     def release(self, key: str) -> Request | None:

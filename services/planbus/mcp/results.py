@@ -31,7 +31,9 @@ def result_value(reply: dict[str, Any], tool: McpTool) -> Any:
     if structured is None and tool.spec.result.get("type") == "array":
         return _validated(_list_from_blocks(blocks, tool), tool)
     if tool.structured:
-        value = _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
+        value = _unwrap_and_validate(
+            structured if "structuredContent" in reply else _parsed("".join(texts)), tool
+        )
         return _with_attachments(value, _attachments(blocks, value))
     if structured is not None:
         # Without a schema, assume a wrapper only around a value that needs one: a non-object.
@@ -95,7 +97,7 @@ def _unusable(why: str) -> CallFailed:
     return CallFailed(Code.INVALID_RESULT, f"the tool's result cannot be used: {why}", "yes")
 
 
-def _checked(value: Any, tool: McpTool) -> Any:
+def _unwrap_and_validate(value: Any, tool: McpTool) -> Any:
     if tool.wrapped:
         if not isinstance(value, dict) or "result" not in value:
             raise _unusable('its outputSchema requires "result", which is missing')

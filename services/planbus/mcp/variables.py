@@ -87,7 +87,7 @@ class Variables:
         }
 
     def expand(
-        self, text: str, *, bare: bool = True, overrides: Mapping[str, str] | None = None, depth: int = 0
+        self, text: str, *, bare: bool, overrides: Mapping[str, str] | None = None, depth: int = 0
     ) -> str:
         """With `bare`, expands `$NAME` too. Raises BadInput with a message meant to follow the key's name."""
         if depth > _MAX_DEPTH:

@@ -19,7 +19,7 @@ from planbus_schemas.outcomes import Cost
 if TYPE_CHECKING:
     from pydantic_ai.models import Model as Client
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TIMEOUT = 120.0
 _FIRST_PAUSE = 0.5
@@ -100,7 +100,7 @@ class Model:
                 failed.append((spec, fault))
                 continue
             if failed:
-                logger.warning("%s replied in place of another model. %s", spec.name, _describe(failed))
+                log.warning("%s replied in place of another model. %s", spec.name, _describe(failed))
             return replace(reply, cost=attempts.cost(reply.cost))
         raise _error(failed, attempts.cost())
 
@@ -135,8 +135,8 @@ class Model:
                 refusals.append(fault)
                 continue
             if refusals:
-                logger.warning("%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message)
-            if refusals and not any(each.may_pass for each in refusals):
+                log.warning("%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message)
+            if refusals and not any(each.transient for each in refusals):
                 if len(self._outputs) >= _CACHE_SIZE:
                     self._outputs.clear()
                 self._outputs[cache_key] = output
@@ -152,7 +152,7 @@ class Model:
             if fault.kind != "stream":
                 raise
             reply = await _send_with_retries(spec, client, attempts, output, end, False)
-            logger.warning("%s is asked without streaming, as it %s", spec.name, fault.message)
+            log.warning("%s is asked without streaming, as it %s", spec.name, fault.message)
             self._unstreamed.add(spec)
             return reply
 

@@ -25,8 +25,8 @@ class Fault(Exception):
     message: str
     retry_after: float | None = None
     cost: Cost | None = None
-    #: For `form`: the next request may not be refused.
-    may_pass: bool = False
+    #: For `form`: the same output mode may work next time, so its refusal is not remembered.
+    transient: bool = False
 
 
 _TOO_LONG = re.compile(
@@ -73,7 +73,7 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
     # cannot parse one reply.
     if status in (400, 422, 500, 501) and _ABOUT_OUTPUT_MODE.search(detail):
         message = f"refused the request {cause}. Check the options in its name."
-        return Fault("form", message, may_pass=status == 500 and not _UNSUPPORTED.search(detail))
+        return Fault("form", message, transient=status == 500 and not _UNSUPPORTED.search(detail))
     if status in (400, 422, 501):
         return Fault("lasting", f"refused the request {cause}.")
     if status >= 500 or status in (408, 409, 425):
@@ -83,4 +83,4 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
 
 def too_long(cause: str) -> Fault:
     fix = "Use a model or a server with a larger context, or give it less: fewer tools, or shorter text."
-    return Fault("too_long", f"has no room for the prompt {cause}. {fix}")
+    return Fault("too_long", f"has too small a context for the prompt {cause}. {fix}")

@@ -17,7 +17,7 @@ from planbus.models.memory import digest
 from planbus.models.parameters import parameters_of
 from planbus.models.previews import length, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, prose, quote
-from planbus.models.repair import Rejected, repair_turns
+from planbus.models.reply_repair import Rejected, repair_turns
 from planbus.models.signatures import signature
 from planbus.models.system_prompt import DATA_RULE
 from planbus.runs.secrets import mask_of_state
@@ -40,7 +40,7 @@ class Declined(Exception):
     """The model reports that it was shown too little to write the arguments."""
 
 
-def fill_prompt(blanks: Blanks, guidance: Guidance, last: Rejected | None = None) -> Prompt:
+def fill_prompt(blanks: Blanks, guidance: Guidance, last: Rejected | None) -> Prompt:
     budget = guidance.memory_tokens * BYTES_PER_TOKEN
     state = blanks.state
     # A step that names its sources gives them the whole budget.
@@ -94,7 +94,7 @@ def _sources(state: State, results: dict[str, Any]) -> list[Step]:
 
 
 def read_filled(
-    reply: Reply, blanks: Blanks, restore: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    reply: Reply, blanks: Blanks, restore: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> dict[str, Any]:
     """The named arguments. Whatever else the model wrote is dropped, so it changes no other."""
     written = extract(reply, lambda found: any(name in found for name in (*blanks.names, _DECLINING)))

@@ -148,10 +148,10 @@ def has_new_message(state: State) -> bool:
 
 
 def is_interrupted(state: State) -> bool:
-    """Whether the user has written, or a look-up for them has ended, while the plan still has work to do."""
-    has_looked = bool(state.thread) and any(it.reason is Reason.OBSERVATION for it in state.triggers)
+    """Whether the user has written, or a read made for them has ended, while the plan has work left."""
+    has_read = bool(state.thread) and any(it.reason is Reason.OBSERVATION for it in state.triggers)
     return (
-        (has_new_message(state) or has_looked)
+        (has_new_message(state) or has_read)
         and bool(unfinished_steps(state))
         and not why_cannot_continue(state)
     )

@@ -36,7 +36,7 @@ _UNFINISHED: dict[StepStatus | None, str] = {
 
 
 @dataclass
-class History:
+class PromptHistory:
     turns: list[Turn]
     #: No value that the model could look at was cut or left out.
     complete: bool
@@ -52,7 +52,9 @@ class _Entry:
     complete: bool = True
 
 
-def history_of(state: State, names: Names, budget: int, planning: str, notes: str, rule: str) -> History:
+def history_of(
+    state: State, names: Names, budget: int, planning: str, notes: str, rule: str
+) -> PromptHistory:
     """`notes` go before the goal, and `rule` after it."""
     earlier, later = split_conversation(state)
     calls = _past_turns(state, names, planning)
@@ -79,7 +81,7 @@ def history_of(state: State, names: Names, budget: int, planning: str, notes: st
     )
     digest = [Message("user", older.text)] * bool(older.text)
     complete = context.complete and older.complete and all(entry.complete for entry in recent)
-    return History([*opening, goal, *digest, *turns], complete)
+    return PromptHistory([*opening, goal, *digest, *turns], complete)
 
 
 def _past_turns(state: State, names: Names, planning: str) -> dict[int, list[Turn]]:

@@ -48,7 +48,7 @@ def leaves_pending_open(intent: WireIntent, state: State) -> bool:
     return isinstance(intent, Continue)
 
 
-def follows_look_up(state: State) -> bool:
+def follows_added_read(state: State) -> bool:
     """Whether the model has the outcome of a read that `with_pending` added."""
     steps = grounding.steps_of(state)
     observed = (steps.get(it.step or "") for it in state.triggers if it.reason is Reason.OBSERVATION)
@@ -74,7 +74,7 @@ def is_still_wanted(reply: Reply) -> bool | None:
 def with_pending(reads: Propose, state: State) -> Propose:
     """The reads are observed, so that the user's question is answered without waiting for the rest.
 
-    They are optional too, or a look-up that finds nothing would fail the whole request.
+    They are optional too, or a read that finds nothing would fail the whole request.
     """
     steps = {step.id: msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)}
     for step in reads.plan["steps"]:

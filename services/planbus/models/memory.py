@@ -98,7 +98,7 @@ def events(state: State, budget: int) -> str:
 
 
 def digest(state: State, budget: int, focus: Sequence[str]) -> Digest:
-    """For a model that fills arguments. `focus` names the steps whose results matter most."""
+    """The whole state, for a fill or an example. `focus` names the steps whose results matter most."""
     earlier, later = split_conversation(state)
     sections = [
         _Section("Earlier conversation:", _turns(earlier), backwards=True),

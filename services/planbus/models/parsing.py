@@ -87,7 +87,7 @@ def _text(text: str, state: State) -> WireIntent:
             raise InvalidReply(
                 "a call was written as text. Make it as a function call, or answer without it."
             )
-    return Continue(_words(text, state)) if grounding.is_interrupted(state) else _answer(text, state)
+    return Continue(_user_text(text, state)) if grounding.is_interrupted(state) else _answer(text, state)
 
 
 def without_pending(reply: str, state: State) -> WireIntent:
@@ -127,7 +127,7 @@ def _resolved(text: str, state: State) -> Any:
     return resolve(escaped(text, state), grounding.lookup_in(state))
 
 
-def _words(text: str, state: State) -> str:
+def _user_text(text: str, state: State) -> str:
     """Text for the user that is not the answer. Its references are resolved too."""
     return cut(as_text(_resolved(text, state)), _KEPT_BYTES)
 
@@ -252,7 +252,7 @@ def _continue(state: State) -> Continue:
 def _gave_up(reason: str, state: State) -> GiveUp:
     """The run's error quotes the failures, since the model may misreport them. The user's reply does not."""
     causes = _causes(state)
-    return GiveUp(reason + causes, _words(reason, state) if causes else None)
+    return GiveUp(reason + causes, _user_text(reason, state) if causes else None)
 
 
 def _causes(state: State) -> str:

@@ -22,7 +22,7 @@ from planbus.models.lookups import LOOKUPS, Lookup
 from planbus.models.parsing import parse, without_pending
 from planbus.models.prompt import planning_prompt, search_before_giving_up
 from planbus.models.prompt_steps import PromptCall, prompt_for, read_result
-from planbus.models.repair import Rejected
+from planbus.models.reply_repair import Rejected
 from planbus.models.scope import in_scope
 from planbus.models.secrets import (
     RedactedBlanks,
@@ -52,7 +52,7 @@ from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Limits
 
 T = TypeVar("T")
-_FILL_REPAIRS = 2
+_REPLY_REPAIRS = 2
 _HALVINGS = 3
 
 
@@ -171,9 +171,9 @@ def wrap_models(planner: ModelPlanner, wrap: Callable[[Chat], Chat]) -> ModelPla
 
 
 class _ModelSession:
-    """The model calls of one consultation or fill. Their cost is reported however it ends."""
+    """The model calls of one consult, fill or prompt step. Their cost is reported however it ends."""
 
-    def __init__(self, model: Chat, guidance: Guidance, needs_price: bool = False) -> None:
+    def __init__(self, model: Chat, guidance: Guidance, needs_price: bool) -> None:
         self._model = model
         self._needs_price = needs_price
         self.guidance = guidance
@@ -184,14 +184,14 @@ class _ModelSession:
     ) -> tuple[T, Cost]:
         """`read` raises InvalidReply. `failed` words the error once the tries are used up."""
         last = None
-        for _ in range(1 + _FILL_REPAIRS):
+        for _ in range(1 + _REPLY_REPAIRS):
             reply = await ask(last)
             try:
                 return read(reply), self.cost
             except InvalidReply as error:
                 last = Rejected(reply, error.args)
         assert last
-        message = f"Model {preview(reply.model)} {failed} in {1 + _FILL_REPAIRS} tries"
+        message = f"Model {preview(reply.model)} {failed} in {1 + _REPLY_REPAIRS} tries"
         raise ModelError(f"{message}: {'; '.join(last.problems)}", final=True, cost=self.cost)
 
     async def ask(self, build: Callable[[Guidance], Prompt], sink: TextSink | None = None) -> Reply:
@@ -228,8 +228,8 @@ async def _consult(state: State, session: _ModelSession, sink: TextSink | None =
     if not interruptions.leaves_pending_open(intent, state):
         return intent
     if not has_new_message(state):
-        # The message was classified before the first look-up.
-        if isinstance(intent, Propose) and interruptions.follows_look_up(state):
+        # The message was classified before the first added read.
+        if isinstance(intent, Propose) and interruptions.follows_added_read(state):
             return interruptions.with_pending(intent, state)
         return intent
     question = partial(interruptions.classifying_prompt, RedactedState(state).state())
@@ -240,7 +240,7 @@ async def _consult(state: State, session: _ModelSession, sink: TextSink | None =
         return intent
     if wanted is None:
         # Nothing starts and nothing is dropped until the user's next message.
-        return Ask(_words(intent) or "")
+        return Ask(_user_text(intent) or "")
     # Its words may have said that the calls will be made.
     second = await _ask_safely(interruptions.as_cancelled(state), session, None)
     return without_pending(second.reply or "", state) if isinstance(second, Continue) else second
@@ -249,7 +249,7 @@ async def _consult(state: State, session: _ModelSession, sink: TextSink | None =
 async def _ask_safely(state: State, session: _ModelSession, sink: TextSink | None) -> WireIntent:
     """An approver's note may steer a plan. Text for the user is generated again, without the note."""
     intent = await _ask(state, session, Draft(sink) if sink and may_answer(state) else None)
-    if not (words := _words(intent)):
+    if not (words := _user_text(intent)):
         return intent
     # Words that quote an error would be withheld from the user.
     quotes = quotes_an_error([failure.message for failure in state.failures.values()], words)
@@ -263,7 +263,7 @@ async def _ask_safely(state: State, session: _ModelSession, sink: TextSink | Non
     return GiveUp(intent.reason, "")
 
 
-def _words(intent: WireIntent) -> str | None:
+def _user_text(intent: WireIntent) -> str | None:
     """What the user would be told."""
     match intent:
         case Answer(value):

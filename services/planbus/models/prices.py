@@ -15,7 +15,7 @@ from pydantic_ai.usage import RequestUsage
 from planbus.common.model_spec import ModelSpec
 from planbus_schemas.outcomes import Cost
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CHARACTERS_A_TOKEN = 4
 
@@ -84,7 +84,7 @@ def _is_from_environment(url: str | None) -> bool:
 
 @lru_cache(maxsize=64)
 def _warn_of_no_price(name: str) -> None:
-    logger.warning(
+    log.warning(
         "The price of %s is not known, so its cost is counted in tokens alone. "
         "State its dollars for a million tokens in and out, as in %s,price=0.15/0.60",
         name,

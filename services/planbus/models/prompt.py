@@ -11,11 +11,11 @@ from planbus.models.examples import example_turns, nearest_examples
 from planbus.models.functions import Names
 from planbus.models.guidance import Example, Guidance
 from planbus.models.history import history_of
+from planbus.models.intent_repair import intent_repair_turns
 from planbus.models.lookups import FindTools, Lookup, lookup_turn
 from planbus.models.previews import shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, quote, size
 from planbus.models.relevance import Selection, named, search, select
-from planbus.models.repairs import repair_turns
 from planbus.models.signatures import signature
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import GiveUp, Message, State
@@ -73,7 +73,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         guidance.instructions,
         _signatures(state, tools, apps, guidance, names) if planning == "ahead" else "",
     ]
-    news = paragraphs(
+    latest = paragraphs(
         [
             memory.events(state, budget // 4),
             system_prompt.PAUSED * is_paused,
@@ -84,12 +84,12 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     )
     if isinstance(last := history.turns[-1], Message) and last.role == "assistant":
         since = memory.progress(state, budget // 4, only={step.id for step in grounding.plan_steps(state)})
-        news = paragraphs([since.text, news, system_prompt.RESUMED])
+        latest = paragraphs([since.text, latest, system_prompt.RESUMED])
     turns: list[Turn] = [
         *example_turns(examples, state, names, planning, budget),
         *history.turns,
-        *[Message("user", news)] * bool(news),
-        *repair_turns(state, names, budget, planning),
+        *[Message("user", latest)] * bool(latest),
+        *intent_repair_turns(state, names, budget, planning),
         *(lookup_turn(each, state, names, budget // 2) for each in lookups),
     ]
     return Prompt(paragraphs(system), turns, functions=tuple(offered), dated=True)

@@ -10,7 +10,7 @@ from planbus.common.jsonschema.tighten import tight_violations, tightened
 from planbus.models.chat import InvalidReply, Prompt, Reply
 from planbus.models.json_extraction import decode, extract, require_whole, without_thinking
 from planbus.models.quoting import inline
-from planbus.models.repair import Rejected, repair_turns
+from planbus.models.reply_repair import Rejected, repair_turns
 from planbus.plans.secrets import Mask
 from planbus_schemas.intents import Message
 from planbus_schemas.plans import Schema
@@ -38,7 +38,7 @@ class PromptCall:
         return "".join(as_text(part) for part, _ in self.parts)
 
 
-def prompt_for(call: PromptCall, mask: Mask, last: Rejected | None = None) -> Prompt:
+def prompt_for(call: PromptCall, mask: Mask, last: Rejected | None) -> Prompt:
     """Nothing is cut to fit."""
     parts = [inline(mask.value(part)) if is_data else mask.results.text(part) for part, is_data in call.parts]
     turns = [Message("user", "".join(parts)), *repair_turns(last, _REPEATED_BYTES)]

@@ -235,7 +235,7 @@ def has_effect(step: Written, state: State) -> bool:
 
 def is_plain_call(step: Step, siblings: set[str]) -> bool:
     """Whether a function call can say all of the step. `siblings` are the ids of its version's steps."""
-    # A look-up beside pending steps was a call, though it is made optional.
+    # A read added beside pending steps was a call, though it is made optional.
     fields = msgspec.to_builtins(step).keys() - ({"optional"} if step.observe else set())
     return fields <= _CALL_FIELDS and siblings.isdisjoint(roots([step.args, step.goal]))
 

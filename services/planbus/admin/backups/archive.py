@@ -135,7 +135,7 @@ class Archive:
             raise
         except (OSError, EOFError, ValueError, RecursionError, zlib.error, msgspec.MsgspecError) as error:
             damaged = began or isinstance(error, EOFError | zlib.error)
-            what = f"is damaged or cut short ({error})" if damaged else "is no file of `planbus backup`"
+            what = f"is damaged or cut short ({error})" if damaged else "was not made by `planbus backup`"
             raise BadInput(f"{self._name} {what}. Nothing was restored: use another backup.") from None
 
     def _refuse_if_newer(self, rest: gzip.GzipFile) -> None:

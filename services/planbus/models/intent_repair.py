@@ -1,4 +1,4 @@
-"""Shows a model its rejected reply, with the reasons, so that it can fix it."""
+"""Shows a model its rejected plan or other intent, with the reasons, so that it can fix it."""
 
 import re
 from contextlib import suppress
@@ -23,7 +23,7 @@ _MAX_CALLS = 32
 _INPUT_ADVICE = re.compile(r"Pass it with --input .*")
 
 
-def repair_turns(state: State, names: Names, budget: int, planning: str) -> list[Turn]:
+def intent_repair_turns(state: State, names: Names, budget: int, planning: str) -> list[Turn]:
     problems = [trigger for trigger in state.triggers if trigger.reason is Reason.REJECTED]
     if not problems:
         return []
