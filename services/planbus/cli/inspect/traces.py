@@ -86,8 +86,8 @@ def page(
         logs.family,
         critical_path(logs.family, run_id, now),
         now,
-        fold=not everything,
-        pause_of=logs.pause_of and step is None,
+        fold=not everything and step is None,
+        pause_of=logs.pause_of,
     )
     if step is None:
         rows = list(builder.under(run_id, root))
