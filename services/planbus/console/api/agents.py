@@ -10,7 +10,6 @@ from planbus.console.routing import PAGE, STABLE, Routes
 from planbus_bus.access.identity import Identity
 from planbus_bus.admin.stats import ClusterStats, stats_of
 from planbus_bus.bus import Bus
-from planbus_bus.stores.inbox import CLIENT
 from planbus_schemas.stored import Pause
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
@@ -81,9 +80,7 @@ async def get_deployment(backend: Backend) -> Deployment:
 
 
 def _nats_roles(bus: Bus) -> list[str]:
-    def may_send(kind: str) -> bool:
-        return bus.connection.may_publish(bus.inbox.subject(kind, CLIENT, "run"))
-
+    may_send = bus.inbox.may_send
     held = {"client": may_send("submit"), "approver": may_send("approval"), "admin": bus.may_route}
     return [role for role, is_held in held.items() if is_held]
 
