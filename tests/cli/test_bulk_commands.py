@@ -51,6 +51,17 @@ def test_failures_are_listed_retried_once_and_deleted(nats, command):
     assert "Deleted 2 runs." in command("delete", *ACME, "--error", "gave_up").out
 
 
+@pytest.mark.slow
+def test_a_tenant_that_looks_like_a_number_is_not_taken_for_another(nats, command):
+    for run_id, tenant in ("a", "1.1"), ("b", "1.10"):
+        principal = "--principal", f"tenant={tenant}", "--principal", "credit=2.50"
+        command("run", *APP, *plan(step("one", "add", {"a": 1})), "--id", run_id, *principal)
+    [run] = json.loads(command("runs", "--principal", "tenant=1.10", "--json").out)
+    assert (run["run_id"], run["principal"]) == ("b", {"tenant": "1.10", "credit": 2.5})
+    assert json.loads(command("erase", "--principal", "tenant=1.10", "--json").out)["runs"] == ["b"]
+    assert [run["run_id"] for run in json.loads(command("runs", "--json").out)] == ["a"]
+
+
 @pytest.mark.parametrize("verb", ["retry", "cancel", "delete", "approve", "deny"])
 def test_a_command_needs_either_a_run_or_a_filter(command, verb):
     assert "Name a run, or give a filter" in command(verb, code=2).err

@@ -36,11 +36,8 @@ class FilterOptions:
         return any(value not in (None, []) for value in vars(self).values())
 
     def parsed(self) -> "RunFilter":
-        from planbus.cli.values import pairs, text_of
+        from planbus.cli.values import principal_of
         from planbus.client.filters import run_filter
 
-        principal = pairs("--principal", self.principal or [])
-        for key, _, text in (text_of(each).partition("=") for each in self.principal or []):
-            # As a number, an id such as 12e45 or 1.10 would be another one.
-            principal[key] = text if isinstance(principal[key], float) else principal[key]
+        principal = principal_of(self.principal or [], selects=True)
         return run_filter(**{**vars(self), "principal": principal or None})

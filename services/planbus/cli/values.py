@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from planbus.common.json_values import check_json
 from planbus.common.jsonschema.validate import violations
 from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
+from planbus_schemas.names import TENANT, USER
 from planbus_schemas.outcomes import Question
 
 _MAX_NESTING = 200
@@ -47,6 +48,19 @@ def pairs(flag: str, arguments: Iterable[str]) -> dict[str, Any]:
             raise BadInput(f"{flag} {preview(key)} is repeated. Give it once; a list is JSON, as in [1, 2].")
         found[key] = value_of(value)
     return found
+
+
+def principal_of(arguments: Sequence[str], *, selects: bool = False) -> dict[str, Any]:
+    """The `pairs` of --principal. An id such as 12e45 or 1.10 stays text: as a number it is another id.
+
+    The ids are the tenant and the user or, if the flag `selects` runs, every value.
+    """
+    principal = pairs("--principal", arguments)
+    for key, _, text in (text_of(each).partition("=") for each in arguments):
+        is_changed = isinstance(value := principal[key], int | float) and json.dumps(value) != text.strip()
+        if is_changed and (selects or key in (TENANT, USER)):
+            principal[key] = text
+    return principal
 
 
 def answer_to(question: Question | None, argument: str) -> Any:

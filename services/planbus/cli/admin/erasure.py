@@ -2,7 +2,7 @@
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
-from planbus.cli.values import pairs, text_of
+from planbus.cli.values import principal_of, text_of
 from planbus.client.erasure import Erasure, erase
 from planbus.common.text import printable
 from planbus.insight.display import counted
@@ -20,7 +20,7 @@ def erase_principal(
     dry_run: bool,
     json: bool,
 ) -> int:
-    if not (whose := pairs("--principal", principal)):
+    if not (whose := principal_of(principal, selects=True)):
         raise BadInput("Say whose data is to go, as in --principal tenant=acme.")
     prefixes = [text_of(prefix) for prefix in keys]
     erasure = server.execute(lambda bus: erase(bus, whose, prefixes, dry_run=dry_run, timeout=timeout))

@@ -17,7 +17,7 @@ from planbus.cli.run.options import RunOptions
 from planbus.cli.run.planners import require_planner
 from planbus.cli.run.prompts import is_interactive, read_line
 from planbus.cli.serve.process import cancelled_by_signals, hosted
-from planbus.cli.values import answer_to, pairs, text_of
+from planbus.cli.values import answer_to, principal_of, text_of
 from planbus.client.run_client import RunClient
 from planbus.client.stream import Chunk, RunStream
 from planbus.client.threads import SEND_SECONDS, ThreadClient, make_post
@@ -39,7 +39,7 @@ def chat(options: RunOptions, thread: str | None, principal: list[str]) -> int:
     output.reserve_stdout()
     start_logging(verbose=options.verbose)
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else checked("thread id", text_of(thread))
-    who, policy, roles = pairs("--principal", principal), options.policy(), options.roles()
+    who, policy, roles = principal_of(principal), options.policy(), options.roles()
     app = roles.app if roles else None
     check_models(app)
     post = make_post(options.app.to or (app.name if app else "default"), who)

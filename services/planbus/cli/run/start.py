@@ -10,7 +10,7 @@ from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower
 from planbus.cli.run.options import RunOptions, RunRequest
 from planbus.cli.serve.process import join_callers_trace
-from planbus.cli.values import pairs, text_of
+from planbus.cli.values import pairs, principal_of, text_of
 from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
 from planbus.hosting.roles import warn_of_unmatched_rules
@@ -36,7 +36,7 @@ def _submission(request: RunRequest, to: str | None) -> Submit:
         plan,
         pairs("--input", request.inputs or []),
         "default" if to is None else to,
-        pairs("--principal", request.principal or []),
+        principal_of(request.principal or []),
         pairs("--limit", request.limits or []),
         [text_of(pattern) for pattern in request.tools] if request.tools else None,
         plan_only=request.plan_only,

@@ -5,7 +5,7 @@ import os
 import signal
 
 from planbus.cli.connection import ConnectionOptions
-from planbus.cli.values import pairs
+from planbus.cli.values import principal_of
 from planbus.common.text import listing, suggest
 from planbus.gateways.common import view_of
 from planbus_bus.bus import Bus
@@ -14,7 +14,7 @@ from planbus_schemas.names import checked
 
 
 def serve(server: ConnectionOptions, app: str, principal: list[str]) -> None:
-    who = pairs("--principal", principal)
+    who = principal_of(principal)
     checked("app name", app)
     try:
         from mcp.server.stdio import stdio_server
