@@ -53,7 +53,7 @@ def test_markup_in_every_field_of_a_run_stays_text(page, visit, api):
     stays_text(page, ".panel .problem")
     page.get_by_role("button", name="Review").click()
     stays_text(page, "dialog", 7)
-    page.get_by_role("radio").check()
+    page.get_by_role("radio").first.check()
     page.get_by_role("button", name="Answer").click()
     expect(page.locator(".alerts")).to_contain_text("Approve send")
     visit("inbox")
