@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from planbus.client.pauses import paused
 from planbus.console.access import DEPLOYMENT_READER, READER
-from planbus.console.api.operations import confine_pause
+from planbus.console.api.confined import confined_pause
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
 from planbus_bus.access.identity import Identity
@@ -65,18 +64,21 @@ async def get_deployment(backend: Backend) -> Deployment:
     """Get what the console is connected to. It also answers during an outage of NATS."""
     bus, me, questions, pauses = backend.bus, backend.caller.identity, 0, []
     if connected := bus.connected:
-        # This also refreshes the registry.
-        pauses = [
-            confine_pause(backend, it)
-            for it in await paused(bus)
-            if me.reaches_app(it.name.partition(":")[0])
-        ]
+        await bus.registry.refresh()
+        pauses = _pauses(backend)
         questions = await _count_questions(backend)
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
     pools = {pool: spec for pool, spec in bus.registry.pools.items() if me.reaches_app(spec.app)}
     apps, routers = sorted({spec.app for spec in pools.values()}), min(routers, 1) if me.confined else routers
     planners = planning_apps(pools)
     return Deployment(bus.namespace, connected, routers, questions, apps, planners, _nats_roles(bus), pauses)
+
+
+def _pauses(backend: Backend) -> list[Pause]:
+    """Those in force, of the caller's apps. The pause of an app stands for those of its tools."""
+    names = backend.bus.registry.pauses or {}
+    reached = (name for name in names if backend.caller.identity.reaches_app(name.partition(":")[0]))
+    return list(dict.fromkeys(filter(None, (confined_pause(backend, name) for name in reached))))
 
 
 def _nats_roles(bus: Bus) -> list[str]:

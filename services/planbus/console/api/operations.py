@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from planbus.client import erasure, pauses
 from planbus.client.erasure import Erasure
@@ -40,11 +39,6 @@ class NewErasure(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class Purged(Struct):
     keys: int
-
-
-def confine_pause(backend: Backend, pause: Pause) -> Pause:
-    """An operator's reason may well name another tenant."""
-    return replace(pause, by="an operator", reason="") if backend.caller.identity.confined else pause
 
 
 @routes.get(f"{STABLE}/pauses", DEPLOYMENT_READER)

@@ -9,7 +9,7 @@ import { amend, changed } from "../route.js";
 const PAGE_SIZE = 50;
 const PERIODS = [
   ["", "This month"],
-  ["1h", "Last hour"],
+  ["1h", "1 hour"],
   ["24h", "24 hours"],
   ["7d", "7 days"],
   ["30d", "30 days"],
