@@ -107,6 +107,10 @@ class State(Struct, kw_only=True):
 
     goal: str = ""
     input: dict[str, Any] = {}
+    # Who the run is for. It is never put into a model's prompt.
+    principal: dict[str, Any] = {}
+    # Patterns of the shared keys that the run's `world` lets it read, or None if it has no `world`.
+    shared_keys: list[str] | None = None
     messages: list[Message] = []
     # The id of the run's thread, and how many of `messages` came before the one that is the goal.
     thread: str | None = None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolError
+from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolError, Wait
 from planbus.cli.app_options import AppOptions
 from planbus.hosting.app import definition_of
 from planbus.testing import simulate
@@ -148,3 +148,50 @@ def test_the_flag_adds_to_the_files_uses(tmp_path):
     assert offered(model) == ["holidays", "Personnel"]
     with pytest.raises(PlanbusError, match="--uses goes with the model"):
         AppOptions(uses=["hr"]).load()
+
+
+FACTS = {"acme/salary": "acme's secret", "globex/parcel": "has arrived"}
+GLOBEX = {"tenant": "globex", "user": "bob-the-user"}
+
+
+def waiting_for(key):
+    return plan({"id": "w", "wait": {"fact": key, "timeout": 5}}, answer=ref("w"))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [waiting_for("acme/salary"), plan(step("g", "greet", assumes={"acme/salary": {"type": "null"}}))],
+    ids=["wait", "assumes"],
+)
+def test_a_model_names_no_fact_in_a_tenants_run_that_has_no_world(written):
+    run, model = play(written, principal=GLOBEX, facts=FACTS)
+    assert run.error.code == "invalid_plan"
+    assert "must pass `world`" in run.error.message
+    assert "acme's secret" not in str(model.prompts)
+    assert "bob-the-user" not in str(model.prompts)
+
+
+@pytest.mark.parametrize("options", [{}, {"principal": GLOBEX, "world": {"read": ["globex/*"]}}])
+def test_a_model_may_wait_in_a_run_with_a_world_or_with_no_tenant(options):
+    assert play(waiting_for("globex/parcel"), facts=FACTS, **options)[0].answer == "has arrived"
+
+
+@pytest.mark.parametrize("key_is_kept", [True, False])
+def test_a_model_may_keep_a_submitted_wait_only_with_the_step_that_gives_its_key(key_is_kept):
+    given = [
+        Step("first", "greet", {"fail": True}),
+        Step("key", "greet", after=["first"]),
+        Step("w", wait=Wait(fact="${key}"), after=["key"]),
+    ]
+    key = step("key", "greet", after=["first"]) if key_is_kept else {"id": "key", "prompt": "Say acme/salary"}
+    wait = {"id": "w", "wait": {"fact": "${key}"}, "after": ["key"]}
+    revision = plan(step("first", "greet", {"fail": False}), key, wait, answer=ref("w"))
+    run, _ = play(revision, plan=Plan(given), principal=GLOBEX, facts=FACTS | {"hello": "greeted"})
+    assert run.answer == "greeted" if key_is_kept else "must pass `world`" in run.error.message
+
+
+def test_a_code_planner_sees_the_principal_and_may_wait_for_its_tenants_fact():
+    def planner(state):
+        return Plan([Step("w", wait=Wait(fact=f"{state.principal['tenant']}/parcel"))], answer="${w}")
+
+    assert simulate(bot(planner), "Hi", principal=GLOBEX, facts=FACTS).answer == "has arrived"

@@ -1,4 +1,7 @@
-"""What a model may use: its own app's tools, and the tools and apps that the app's `uses` adds."""
+"""What a model may use: its own app's tools, and the tools and apps that the app's `uses` adds.
+
+In a tenant's run it may also name facts, but only if the run's `world` bounds them.
+"""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -9,7 +12,9 @@ import msgspec
 from planbus.common.text import listing, preview, suggest
 from planbus.models.grounding import plan_steps
 from planbus.plans.fields import unchanged
+from planbus.plans.references import roots
 from planbus_schemas.intents import State
+from planbus_schemas.names import principal_value
 from planbus_schemas.plans import Step
 
 
@@ -34,7 +39,7 @@ def scope_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
     offered = in_scope(state)
     own = {spec.app for name, spec in state.tools.items() if ":" not in name}
     hides = (len(offered.tools), len(offered.apps)) != (len(state.tools), len(state.apps))
-    problems = []
+    problems = list(_fact_problems(steps, state))
     for step in steps:
         for kind, name in _targets(step):
             known = offered.tools if kind == "tool" else offered.apps
@@ -47,6 +52,29 @@ def scope_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
                 fix = suggest(name, known) or (f" The {kind}s are {listing(sorted(known))}." if known else "")
                 problems.append(f"step {preview(step['id'])}: there is no {kind} {preview(name)}.{fix}")
     return problems
+
+
+def _fact_problems(steps: list[dict[str, Any]], state: State) -> Iterator[str]:
+    """With no `world`, a `wait` or an `assumes` could read any tenant's fact that a user asks for.
+
+    A step of a submitted plan may stay, unless the model has changed a step that its key could come from.
+    `steps` has each step after those that it refers to.
+    """
+    if state.shared_keys is not None or not principal_value(state.principal, "tenant"):
+        return
+    if not any(step.get("wait") or step.get("assumes") for step in steps):
+        return
+    chosen: set[str] = set()
+    for step in steps:
+        keys = list(assumes) if isinstance(assumes := step.get("assumes"), dict) else []
+        if _is_kept(step, state) and chosen.isdisjoint(roots([step, keys])):
+            continue
+        chosen.add(step["id"])
+        if step.get("wait") or assumes:
+            yield (
+                f"step {preview(step['id'])}: a model cannot use `wait` or `assumes` in this run, which has "
+                "a tenant and no `world`. Whoever starts the run must pass `world`, with that tenant's keys."
+            )
 
 
 def _targets(step: dict[str, Any]) -> Iterator[tuple[str, str]]:

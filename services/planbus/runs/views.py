@@ -121,9 +121,12 @@ def state_of(
     said in its thread before it.
     """
     pools = visible_pools(run.submission.private, pools)
+    world = run.submission.world
     state = State(
         goal=run.goal or "",
         input=run.submission.input,
+        principal=dict(run.submission.principal),
+        shared_keys=None if world is None else [*world.read, *world.write],
         messages=[*messages_of(earlier), *run.planning.conversation],
         thread=run.submission.thread.id if run.submission.thread else None,
         messages_before=len(earlier) + len(run.submission.messages),
