@@ -65,6 +65,7 @@ class ModelPlanner:
         *,
         planning: Planning = "auto",
         instructions: str = "",
+        description: str = "",
         examples: Sequence[Mapping[str, Any]] = (),
         fallback: str | Sequence[str] = (),
         fill_model: str | Chat | None = None,
@@ -74,7 +75,7 @@ class ModelPlanner:
         chat = _chat(model, fallback)
         fill_chat = chat if fill_model is None else _chat(fill_model, ())
         guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens, planning)
-        self._engine = ModelEngine(chat, fill_chat, guidance, _policy_model)
+        self._engine = ModelEngine(chat, fill_chat, guidance, _policy_model, description)
 
     async def __call__(self, state: State) -> Intent | Unusable:
         """The model's intent for the state. Nothing is repaired here, and a plan is not validated."""
@@ -101,6 +102,8 @@ class ModelEngine:
     guidance: Guidance
     #: Gives the model that a policy names.
     named_model: Callable[[str], Chat]
+    #: What the app is for, as other planners and the clients of MCP and A2A are told.
+    description: str
 
     def check(self) -> None:
         """Raise `BadInput` if a package, a provider or a key is missing. No model is asked."""
@@ -165,8 +168,12 @@ def engine_of(planner: object) -> ModelEngine | None:
 def wrap_models(planner: ModelPlanner, wrap: Callable[[Chat], Chat]) -> ModelPlanner:
     """A copy that asks `wrap(model)` in place of every model, including those that a policy names."""
     engine, wrapped = planner._engine, copy(planner)
-    models = wrap(engine.model), wrap(engine.fill_model)
-    wrapped._engine = ModelEngine(*models, engine.guidance, lambda name: wrap(engine.named_model(name)))
+    wrapped._engine = replace(
+        engine,
+        model=wrap(engine.model),
+        fill_model=wrap(engine.fill_model),
+        named_model=lambda name: wrap(engine.named_model(name)),
+    )
     return wrapped
 
 

@@ -53,6 +53,7 @@ def planner_pool_specs(app: AppDefinition, names: Iterable[str]) -> list[ToolSpe
     """A planner's docstring tells other planners what its app is for."""
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
     about = app.planner.description if isinstance(app.planner, AgentPlanner) else about
+    about = engine.description if (engine := engine_of(app.planner)) else about
     spec = partial(ToolSpec, app=app.name, effect="read", idempotent=True)
     planner = spec(name=PLANNER, description=(about or "")[:1000], args=app.input)
     return [planner if name == PLANNER else spec(name=name) for name in names]
