@@ -10,7 +10,7 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import WorldKeys
 from planbus_schemas.names import TENANT, USER, checked, principal_value
 
-CallerRole = Literal["observer", "client", "approver", "admin"]
+CallerRole = Literal["observer", "client", "approver", "admin", "webhook"]
 CALLER_ROLES: tuple[CallerRole, ...] = get_args(CallerRole)
 
 _MAX_NAME_LENGTH = 200

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from planbus_bus.access.identity import CALLER_ROLES, CallerRole, Identity
+from planbus_bus.access.identity import CallerRole, Identity
 from planbus_schemas.errors import NotGranted
 
 
@@ -23,10 +23,11 @@ class Access(NamedTuple):
             )
 
 
-READER = Access(CALLER_ROLES)
+READER = Access(("observer", "client", "approver", "admin"))
+FACT_WRITER = Access(("webhook", "client", "admin"))
 CLIENT = Access(("client", "admin"))
 APPROVER = Access(("approver", "admin"))
 ANSWERER = Access(("client", "approver", "admin"))
 ADMIN = Access(("admin",))
-DEPLOYMENT_READER = Access(CALLER_ROLES, shared=True)
+DEPLOYMENT_READER = Access(READER.roles, shared=True)
 DEPLOYMENT_ADMIN = Access(("admin",), shared=True)

@@ -98,15 +98,21 @@ class Caller:
     def may_use(self, key: str, scope: str | None, *, writing: bool = False) -> bool:
         """A run's own keys go with the run, which the caller must reach.
 
-        They hide the shared ones from its plan, so a token for goals only writes just those it is given.
+        They hide the shared ones from its plan, so a token that may not write a plan writes just those it
+        is given.
         """
-        is_open = scope is not None and not (writing and self.identity.goals_only)
+        may_plan = not self.identity.goals_only and not {"client", "admin"}.isdisjoint(self.identity.roles)
+        is_open = scope is not None and (may_plan or not writing)
         return is_open or may_use(self.identity.world, key, writing=writing)
 
     def require_key(self, key: str, scope: str | None, *, writing: bool = False) -> None:
         if not self.may_use(key, scope, writing=writing):
             verb = "write" if writing else "read"
-            raise NotGranted(f"This token may not {verb} the key {preview(key)}. Ask for one that may.")
+            world = self.identity.world or WorldKeys()
+            own = listing(world.write if writing else world.read + world.write) or "none"
+            raise NotGranted(
+                f"This token may not {verb} the key {preview(key)}. Keys that it may {verb}: {own}."
+            )
 
     def told(self, error: Exception) -> str:
         """The message of an error. One about the deployment counts other tenants' work, and names servers."""

@@ -38,6 +38,10 @@ def identity_of(
         if role not in CALLER_ROLES:
             fix = suggest(role, CALLER_ROLES) or f" Use {', '.join(CALLER_ROLES)}."
             raise BadInput(f"A token cannot have the role {preview(role)}.{fix}")
+    if "webhook" in roles and not write:
+        raise BadInput("The role webhook only writes facts. Name their keys, as in --write 'payments/*'.")
+    if write and {"webhook", "client", "admin"}.isdisjoint(roles):
+        raise BadInput("--write needs the role webhook, client or admin. To only read keys, use --read.")
     if not 0 < days <= _MAX_DAYS:
         raise BadInput(f"--days is {days:g}. Give a number above 0, and up to {_MAX_DAYS}.")
     keys = checked_world({"read": [*map(text_of, read or ())], "write": [*map(text_of, write or ())]})

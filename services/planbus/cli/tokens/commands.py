@@ -18,7 +18,8 @@ Tenant = Annotated[str | None, Option("--tenant", metavar="TENANT", help="Only t
 @dataclass(frozen=True, kw_only=True)
 class TokenOptions:
     roles: Annotated[
-        list[str], Option("--role", metavar="ROLE", help="observer, client, approver or admin. Repeatable.")
+        list[str],
+        Option("--role", metavar="ROLE", help="observer, client, approver, admin or webhook. Repeatable."),
     ]
     tenant: Annotated[
         str | None, Option("--tenant", metavar="TENANT", help="Reach only this tenant's runs and threads.")

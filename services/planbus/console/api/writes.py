@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from planbus.common.json_values import compact, same
 from planbus.common.text import MASK, preview
-from planbus.console.access import CLIENT
+from planbus.console.access import CLIENT, FACT_WRITER
 from planbus.console.api.steering import Name, masking_errors
 from planbus.console.api.world import masked_facts
 from planbus.console.backend import Backend
@@ -55,8 +55,8 @@ class _Request:
     deletes: bool = False
 
 
-@routes.post(f"{STABLE}/world/fact", CLIENT, 200, "post_fact")
-@routes.put(f"{STABLE}/world/fact", CLIENT)
+@routes.post(f"{STABLE}/world/fact", FACT_WRITER, 200, "post_fact")
+@routes.put(f"{STABLE}/world/fact", FACT_WRITER)
 async def put_fact(
     backend: Backend,
     headers: Mapping[str, str],
