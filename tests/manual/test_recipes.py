@@ -95,6 +95,7 @@ def test_a_chat_asks_takes_a_change_of_mind_and_streams_the_corrected_refund(rea
             until(lambda: asked() == [int(order[1])], what="the approval")
 
     reader.type(reader.local("curl -sN -b s=bob localhost:8000 -d 'Refund order 17' &"), "A colleague")
+    reader.type(reader.local("curl -sN -b s=bob localhost:8000 -d 'How long?' &"), "has your refund")
     reader.type(reader.local("curl -sN -b s=bob localhost:8000 -d 'Never mind'"), "I will leave it.")
     reader.type(reader.local("curl -si localhost:8000 -d 'Refund order 17'"), "401 Unauthorized")
     assert asked() == []
@@ -114,6 +115,7 @@ def test_a_webhook_ends_a_wait_once_and_a_timeout_takes_the_other_branch(reader,
             reader.type("planbus show order-17", '"acme/payments/17"')
     reader.type("URL=${URL/acme/globex}; deliver evt_82 1", "forbidden")
     assert len(client.world.history("acme/payments/17")) == 1
+    reader.type('curl -s "${URL%%world*}runs" -H "Authorization: Bearer $TOKEN"', "The token has webhook")
 
     exec(snippets("docs/webhooks.md", "python")[-1], page := {})
     page["on_payment"](client, "globex", {"order": 19, "status": "paid", "usd": 5})

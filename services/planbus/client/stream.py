@@ -16,6 +16,7 @@ from planbus.plans.secrets import Mask
 from planbus.runs.state import Run
 from planbus.runs.streamed import StreamedText
 from planbus_bus.transport.tasks import wait_for_event
+from planbus_schemas.codes import Reason
 from planbus_schemas.messages import Envelope, Progress, Streamed
 from planbus_schemas.outcomes import Question
 
@@ -144,7 +145,10 @@ class RunStream:
             yield Chunk("text", more)
 
     def _questions(self) -> Iterator[Chunk]:
-        mask = self.mask
+        """None while the planner considers a message, since it may be about to drop them."""
+        mask, planning = self.mask, self._history.run.planning
+        if (planning.consult or planning.proposal) and planning.has_trigger(Reason.MESSAGE):
+            return
         for question in self._history.run.questions.values():
             if question.id not in self._asked:
                 self._asked.add(question.id)
