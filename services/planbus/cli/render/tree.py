@@ -18,6 +18,7 @@ from planbus.runs.fact_waits import FactWait
 from planbus.runs.fills import Fill
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
+from planbus.runs.world_keys import may_use
 from planbus_schemas.codes import StepStatus as S
 
 # Glyph, ASCII substitute and colour. On a short screen, earlier statuses take priority.
@@ -209,6 +210,8 @@ class Tree:
             yield f"{task.question.kind.replace('_', ' ')} {task.question.id}", "yellow"
         elif isinstance(task.wait, FactWait):
             yield one_line(wait_text(task.wait.report(), now)), "yellow"
+            if not may_use(run.submission.world, task.wait.event.key):
+                yield "only its own key counts: the run's `world` leaves out the shared one", "red"
         elif task.skipped:
             yield f"skipped, as {one_line(task.skipped)}", "dim"
         elif task.status in (S.UNKNOWN, S.CANCELLED, S.UNDONE):
