@@ -55,4 +55,5 @@ async def refund_the_whole_order(usd: int, order: int = 17) -> int:
     return usd
 
 
-app.trigger("restock", fact="stock/*", plan=Plan([Step("count", "echo")], answer="counted"))
+COUNT = Plan([Step("count", "echo")], answer="counted")
+app.trigger("restock", fact="stock/*", plan=COUNT, principal={"tenant": "stockist"})

@@ -6,7 +6,7 @@ from planbus.common.text import abridged, preview
 from planbus.insight.advice import RUN_ADVICE, STEP_ADVICE
 from planbus.insight.critical_path import Family, critical_path
 from planbus.insight.delays import slowest
-from planbus.insight.findings import SUBMITTED_PLAN, Finding, brief
+from planbus.insight.findings import SUBMITTED_PLAN, Finding, brief, sentence
 from planbus.insight.formatting import format_cost, format_duration, format_times
 from planbus.insight.spans import Kind, Party
 from planbus.insight.timeline import StepFailure, Timeline
@@ -134,7 +134,7 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
     return Finding(
         layer=layer,
         cause=failure.code.value,
-        summary=f'Step "{failed.key}" ({failed.tool}) {what}: {brief(failure.message)}.',
+        summary=f'Step "{failed.key}" ({failed.tool}) {what}: {sentence(failure.message)}',
         advice=advice,
         run_id=timeline.run.id,
         step=failed.key,
@@ -211,7 +211,7 @@ def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | No
         evidence.append(f"Earlier, the optional step {_describe(tolerated[-1])}.")
     elif not (run.calls.dispatched or run.history_lost):
         evidence.append("No tool was called.")
-    summary = f"{brief(error.message, 1000)}."
+    summary = sentence(error.message, 1000)
     if error.code is Code.INVALID_PLAN and not run.planning.planned:
         summary = f"The plan was rejected: {summary}"
     in_plan = error.code in (Code.INVALID_PLAN, Code.BAD_REFERENCE) and not run.planning.planned
@@ -234,7 +234,7 @@ def _cancelled(timeline: Timeline, stop: RunStopping) -> Finding:
     return Finding(
         layer=Party.PERSON if asked else Party.ROUTER,
         cause=Code.CANCELLED.value,
-        summary=f"{brief(stop.error.message)}.",
+        summary=sentence(stop.error.message),
         advice="If it was cancelled for being slow, see where the time went." if asked else advice,
         run_id=timeline.run.id,
     )

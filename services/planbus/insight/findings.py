@@ -37,3 +37,9 @@ def brief(text: str, limit: int = 400) -> str:
     """Shortens outside text to one line with no full stop, for quoting in a sentence."""
     words = " ".join(text[: limit * 2].split())
     return words.rstrip(".") if len(words) <= limit and len(text) <= limit * 2 else words[: limit - 1] + "…"
+
+
+def sentence(text: str, limit: int = 400) -> str:
+    """The same, for the end of a sentence."""
+    words = brief(text, limit)
+    return words if words.endswith(("?", "!")) else f"{words}."

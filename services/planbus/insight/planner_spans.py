@@ -41,6 +41,8 @@ class PlannerSpans:
             what = Kind.REGISTRY, Party.EXECUTOR, "wait for tools"
         elif self._run.phase is Phase.PLANNING and not self._run.submission.dispute:
             what = Kind.REGISTRY, Party.PLANNER, "wait for a planner"
+        elif self._run.ready:
+            what = Kind.LOOK, Party.ROUTER, "wait to dispatch"
         else:
             what = Kind.LOOK, Party.ROUTER, "read the world"
         self._idle = self._builder.begin("idle", None, *what)

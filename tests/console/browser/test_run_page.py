@@ -72,6 +72,7 @@ def test_a_rejected_plan_is_shown_and_can_be_corrected(page, visit, api):
     api.until(run := api.start(step("a", "echo", {"valeu": 41}), answer="${a}"), "failed")
     visit("run", id=run)
     expect(page.locator("pre", has_text="valeu")).to_be_visible()
+    expect(page.locator(".alert .says")).to_have_text(re.compile(r'Did you mean "value"\?$'))
     expect(button(page, "Retry…")).to_have_count(0)
     button(page, "Correct the plan…").click()
     plan = page.locator("dialog").get_by_role("textbox", name=re.compile("^Plan"))

@@ -116,6 +116,7 @@ def test_a_cancelled_fan_out_with_undos_has_the_same_counts_everywhere(page, vis
     rows = page.locator(".waterfall tbody tr")
     for count in ("1,000 items", *counts):
         expect(rows.filter(has_text="each: build")).to_contain_text(count)
+    expect(rows.filter(has_text="read the world")).to_have_count(0)
     expect(rows.filter(has_text=re.compile(r"… 4\d\d more(?! undos)"))).to_contain_text(
         re.compile(r"\d undone")
     )
@@ -161,7 +162,7 @@ def test_skipped_waiting_and_prompt_steps_say_what_they_are(page, visit, api, st
         [
             "prompt: Is this urgent?",
             re.compile(r"Skipped, as .* When \$\{judge.urgent\} is true"),
-            re.compile(rf"Waits for the fact {key} \(began .*, ends in 2h\)"),
+            re.compile(rf"Waits for the fact {key} \(began .*, times out in 2h\)"),
         ]
     )
     api.request("put", "v1/world/fact", 200, params={"key": key}, json="shut")
@@ -220,6 +221,12 @@ def test_a_run_leads_to_its_trigger_and_a_copy_of_it_does_not(page, visit, api, 
     visit("run", id=copy)
     expect(node(page, "a")).to_be_visible()
     expect(page.locator(".meta")).not_to_contain_text("trigger")
+    # The list of triggers is not for a tenant's user.
+    token = signed_in(api, "ada", "observer", tenant="stockist").token
+    page.evaluate("token => localStorage.setItem('planbus.token', token)", token)
+    visit("run", id=fired["run_id"])
+    expect(page.locator(".meta")).to_contain_text("trigger restock")
+    expect(page.locator(".meta").get_by_role("link", name="restock")).to_have_count(0)
 
 
 @pytest.mark.parametrize("width", [390, 860])

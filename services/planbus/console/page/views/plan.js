@@ -16,7 +16,12 @@ import { stepLink, stepPanel } from "./step.js";
 
 const ROWS = 100;
 
+let revealed;
+
 export function drawn(route) {
+  const chosen = `${route.id} ${route.step}`;
+  if (route.step && chosen === revealed) return;
+  revealed = chosen;
   reveal();
   // On a small screen the panel is below the plan, where a choice would show nothing.
   if (route.step) document.querySelector("aside.panel > header")?.scrollIntoView({ block: "nearest" });
@@ -115,7 +120,12 @@ function list(nodes, selected, route) {
       h("td.id.soft", action(node)),
       h(
         "td.soft",
-        h("span", [...remarks(node), reason(node) ?? node.why, conditions(node)].filter(Boolean).join(" · ")),
+        h(
+          "span",
+          [...remarks({ ...node, hold: null }), reason(node) ?? node.why, conditions(node)]
+            .filter(Boolean)
+            .join(" · "),
+        ),
       ),
     );
   return h(

@@ -1,6 +1,6 @@
 // One run: its heading, what it needs or what went wrong, and its tabs.
 
-import { get, may, runPath } from "../api.js";
+import { get, isConfined, may, runPath } from "../api.js";
 import { h } from "../dom.js";
 import { brief } from "../json.js";
 import { copier, icon, runLink, status, tag, time } from "../parts.js";
@@ -73,7 +73,10 @@ function heading(run, route) {
     run.forked_from && [`${kindOf(run).toLowerCase()} of `, runLink(run.forked_from)],
     run.retried_as && ["retried as ", runLink(run.retried_as)],
     run.thread && ["thread ", h("a.id", { href: link("thread", { id: run.thread }) }, run.thread)],
-    run.trigger && ["trigger ", h("a.id", { href: link("triggers") }, run.trigger)],
+    run.trigger && [
+      "trigger ",
+      isConfined() ? run.trigger : h("a.id", { href: link("triggers") }, run.trigger),
+    ],
   ];
   return h(
     "header.heading",

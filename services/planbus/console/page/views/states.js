@@ -116,7 +116,11 @@ export function remarks(node) {
 export function reason({ error, skipped, hold }) {
   if (skipped) return `Skipped, as ${skipped}`;
   if (!hold) return error?.message;
-  const times = [hold.since && `began ${relative(hold.since)}`, hold.until && `ends ${relative(hold.until)}`];
+  const ends = hold.kind === "delay" ? "ends" : "times out";
+  const times = [
+    hold.since && `began ${relative(hold.since)}`,
+    hold.until && `${ends} ${relative(hold.until)}`,
+  ];
   const span = times.filter(Boolean).join(", ");
   return `${error ? `${error.message} · ` : ""}Waits for ${waitsFor(hold)}${span && ` (${span})`}`;
 }

@@ -103,6 +103,10 @@ function line(bar, cutMarks) {
       ),
     ),
     h("td.soft", { title: bar.who }, bar.who),
-    h("td", { class: bar.failed ? "fault" : "soft", title: bar.note }, bar.note),
+    h(
+      "td",
+      { class: `${bar.failed ? "fault" : "soft"}${bar.pieces.length ? "" : " counts"}`, title: bar.note },
+      bar.note,
+    ),
   );
 }
