@@ -10,6 +10,7 @@ from planbus.insight.findings import SUBMITTED_PLAN, Finding, brief
 from planbus.insight.formatting import format_duration, format_share
 from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
+from planbus.runs.world_keys import may_use, refusal_of
 
 K = TypeVar("K")
 
@@ -206,8 +207,11 @@ def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list
     elif cause == "fact":
         state = {None: "still waits", "timeout": "gave up waiting"}.get(span.outcome, "waited")
         found = [f'Step "{span.step}" {state} for the fact {preview(span.detail)}, after {duration}.']
-        if timeline.run.submission.world:
-            found.append("The run sees only its own keys, and the shared ones that its `world` names.")
+        if not may_use(timeline.run.submission.world, span.detail):
+            found.append(
+                f"Only the run's own key can end the wait, as {refusal_of(span.detail)}. "
+                "Add the key to the `world`, or to --read of the token that starts such runs."
+            )
     elif cause == "no_router" and span.end is None:
         found = [f"A timer or a child's end has been due for {duration}, and no router has acted on it."]
     elif cause == "no_router":
