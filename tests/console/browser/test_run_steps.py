@@ -224,6 +224,7 @@ def test_a_run_leads_to_its_trigger_and_a_copy_of_it_does_not(page, visit, api, 
     # The list of triggers is not for a tenant's user.
     token = signed_in(api, "ada", "observer", tenant="stockist").token
     page.evaluate("token => localStorage.setItem('planbus.token', token)", token)
+    page.reload()
     visit("run", id=fired["run_id"])
     expect(page.locator(".meta")).to_contain_text("trigger restock")
     expect(page.locator(".meta").get_by_role("link", name="restock")).to_have_count(0)
