@@ -38,7 +38,8 @@ def new_certificate(authority: Pair, hosts: list[str]) -> Pair:
     return _pem(draft.sign(signer, hashes.SHA256()), key)
 
 
-def will_do(certificate: bytes, hosts: list[str]) -> bool:
+def is_current(certificate: bytes, hosts: list[str]) -> bool:
+    """Whether it names just these hosts, and is not yet due for renewal."""
     read = x509.load_pem_x509_certificate(certificate)
     names = read.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     return names == _names(hosts) and read.not_valid_after_utc > datetime.now(UTC) + timedelta(_RENEW_DAYS)

@@ -17,15 +17,16 @@ from deployer.templates import DEPLOY
 from deployer.topology import CONSOLE, Topology, read_topology
 from planbus.admin.accounts import parse_size
 from planbus.cli import output
+from planbus.cli.serve.process import DRAINING
 from planbus_schemas.errors import BadInput, PlanbusError
 
 _START_SECONDS = 180
 
 
-def _like(pattern: str, example: str) -> Callable[[str], str]:
+def _matching(pattern: str, example: str) -> Callable[[str], str]:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise argparse.ArgumentTypeError(f"{text!r:.100} will not do. Give {example}")
+            raise argparse.ArgumentTypeError(f"{text!r:.100} is not valid. Give {example}")
         return text
 
     return check
@@ -33,7 +34,7 @@ def _like(pattern: str, example: str) -> Callable[[str], str]:
 
 def _port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65_527:
-        raise argparse.ArgumentTypeError(f"{text!r:.100} will not do. Give a number from 1 to 65526")
+        raise argparse.ArgumentTypeError(f"{text!r:.100} is not valid. Give a number from 1 to 65526")
     return int(text)
 
 
@@ -43,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     local = targets.add_parser("local", help="As processes on this machine, until Ctrl-C.")
     docker = targets.add_parser("compose", help="With Docker Compose.")
     cluster = targets.add_parser("kubernetes", help="In kubectl's current context, which needs KEDA.")
-    name = _like(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 lower-case letters, digits or '-'")
+    name = _matching(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 lower-case letters, digits or '-'")
     for each in local, docker, cluster:
         each.add_argument("app", nargs="?", type=Path, default=DEPLOY / "sample", help="Holds users.yaml.")
         each.add_argument("--name", type=name, default="planbus", help="Of the project or the namespace.")
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--port", type=_port, default=4222, help="The first node's, on 127.0.0.1.")
     for each in docker, cluster:
         each.add_argument("--write-only", action="store_true", help="Write the files, and run nothing.")
-    repository = _like(r"([\w.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*", "a repository, with no tag")
+    repository = _matching(r"([\w.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*", "a repository, with no tag")
     cluster.add_argument("--image", type=repository, required=True, help="The repository to push to.")
     cluster.add_argument("--keda-namespace", type=name, default="keda", help="Where KEDA runs.")
     return parser
@@ -120,9 +121,9 @@ def _supervise(topology: Topology, state: State, port: int, login: str) -> None:
     try:
         local.start()
         output.note(f"Starting. The logs are in {state.folder / 'logs'}.")
-        give_up = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS
         while not signals and not local.ready():
-            if time.monotonic() > give_up:
+            if time.monotonic() > deadline:
                 late = sorted({each.name for each in local.processes if not each.ready()})
                 raise BadInput(f"Not ready after {_START_SECONDS} s: {', '.join(late)}. See their logs.")
             time.sleep(0.25)
@@ -132,6 +133,6 @@ def _supervise(topology: Topology, state: State, port: int, login: str) -> None:
             local.restart()
             local.rescale()
             time.sleep(1)
-        output.note("Finishing the work under way. A second signal stops at once.")
+        output.note(DRAINING)
     finally:
         local.stop(lambda: len(signals) > 1)

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from deployer.state import State
+from deployer.state import MARKER, State
 from deployer.templates import DEPLOY
 from deployer.topology import Topology
 from planbus.cli import output
@@ -14,14 +14,14 @@ from planbus_schemas.errors import BadInput
 _SOURCE = ("pyproject.toml", "constraints.txt", "README.md", "LICENSE", "schemas", "bus", "services")
 _LEFT_OUT = shutil.ignore_patterns(".*", "__pycache__", "node_modules", "*.nk", "*.creds", "*.key", "*.env")
 # What marks a folder as a virtual environment, or as some deployment's state.
-_MARKS = ("pyvenv.cfg", ".planbus-deployment")
+_MARKERS = ("pyvenv.cfg", MARKER)
 
 
 def stage(topology: Topology, state: State) -> str:
-    """Gives a tag that changes whenever the image would."""
+    """Copies the build context into the state folder. Returns a tag that changes whenever the image would."""
 
     def left_out(folder: str, names: list[str]) -> set[str]:
-        marked = {name for name in names if any(Path(folder, name, mark).exists() for mark in _MARKS)}
+        marked = {name for name in names if any(Path(folder, name, marker).exists() for marker in _MARKERS)}
         return marked | _LEFT_OUT(folder, names)
 
     shutil.rmtree(context := state.folder / "image", ignore_errors=True)

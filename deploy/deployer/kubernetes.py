@@ -108,6 +108,6 @@ def wait(topology: Topology, namespace: str) -> None:
     kubectl = "kubectl", f"--namespace={namespace}"
     for name in "statefulset/nats", *(f"deployment/{each.name}" for each in topology.services):
         call(*kubectl, "rollout", "status", name, _TIMEOUT_FLAG)
-    # One that ended long ago has been removed, so they are not asked for by name.
+    # A Job that ended long ago has been removed, so the Jobs are listed and not asked for by name.
     if jobs := call(*kubectl, "get", "jobs", "--selector=planbus/user", "--output=name", capture=True):
         call(*kubectl, "wait", "--for=condition=complete", *jobs.split(), _TIMEOUT_FLAG)

@@ -29,7 +29,7 @@ class Process:
     folder: Path
     env: dict[str, str] = field(repr=False)
     log: Path
-    #: Where it says whether it is ready.
+    #: The port and the path of its readiness endpoint.
     probe: tuple[int, str]
     grace: float
     kill_at: float | None = None
@@ -53,7 +53,7 @@ class Process:
         return self.child.poll() is None and page(*self.probe) is not None
 
     def gone(self) -> bool:
-        """Asks it to finish at the first call, and kills it at the first after its grace."""
+        """Whether it has exited. The first call sends SIGTERM, and any after the grace period SIGKILL."""
         if self.kill_at is None:
             self.kill_at = time.monotonic() + self.grace
             self.child.terminate()
@@ -73,10 +73,10 @@ class Local:
         self.workers: dict[str, list[Process]] = {service.name: [] for service in topology.services}
         self._leaving: list[Process] = []
         self._busy_at: dict[str, float] = {}
-        self._settled = False
+        self._was_ready = False
         # No login of the caller's may reach a service.
-        ours = "NATS_", "PLANBUS_NAMESPACE"
-        self._env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+        login_prefixes = "NATS_", "PLANBUS_NAMESPACE"
+        self._env = {name: value for name, value in os.environ.items() if not name.startswith(login_prefixes)}
         self._variables = {name: state.variables(name) for name in self.workers}
 
     def start(self) -> None:
@@ -122,12 +122,12 @@ class Local:
 
     def ready(self) -> bool:
         """Until the first time that all are, a process that exits is an error, and is not started again."""
-        for each in () if self._settled else self.processes:
+        for each in () if self._was_ready else self.processes:
             if each.child.poll() is not None:
                 last = "\n".join(each.log.read_text(errors="replace").splitlines()[-5:])
                 raise BadInput(f"{each.name} exited as it started. The end of {each.log}:\n{last}")
         ready = all(each.ready() for each in self.processes)
-        self._settled |= ready
+        self._was_ready |= ready
         return ready
 
     def restart(self) -> None:
@@ -137,7 +137,7 @@ class Local:
                 each.start()
 
     def rescale(self) -> None:
-        """Up at once, and down once fewer would have done for the whole of the cooldown."""
+        """Scales up at once, and down only after fewer processes were enough for a whole cooldown."""
         for service in (each for each in self._topology.services if each.pools):
             now, have = time.monotonic(), len(self.workers[service.name])
             want = needed(service, self.monitors)
@@ -150,13 +150,13 @@ class Local:
                 self._scale(service, want)
         self._leaving = [each for each in self._leaving if not each.gone()]
 
-    def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
-        """Those who make results go first, then those who record them, and then the cluster."""
+    def stop(self, should_kill: Callable[[], bool] = lambda: False) -> None:
+        """Routers stop after the other services, so that they record the last results. NATS stops last."""
         routers = {each.name for each in self._topology.services if each.args[0] == "router"}
         workers = [each for group in self.workers.values() for each in group]
         first = [*self._leaving, *(each for each in workers if each.name not in routers)]
         for group in first, workers, self.servers:
             while group := [each for each in group if not each.gone()]:
-                for each in group if hurry() else ():
+                for each in group if should_kill() else ():
                     each.child.kill()
                 time.sleep(0.05)

@@ -16,9 +16,9 @@ from planbus_schemas.errors import BadInput
 
 Files = dict[str, bytes]
 # Routers see an account's limit, and not a clustered server's own, which is 75% of its disk.
-_USABLE = 0.6
-_TOKEN = "PLANBUS_CONSOLE_TOKEN"
-_MARK = ".planbus-deployment"
+_USABLE_SHARE = 0.6
+_TOKEN_VARIABLE = "PLANBUS_CONSOLE_TOKEN"
+MARKER = ".planbus-deployment"
 _STORE_KEY, _ENCRYPTED = "store.key", ".encrypted"
 
 
@@ -30,30 +30,30 @@ class State:
 
     def prepare(self, topology: Topology, hosts: list[str], volume: int) -> None:
         """Keys and the authority are made once, and kept. `volume` is each node's disk, in bytes."""
-        if self.folder.exists() and any(self.folder.iterdir()) and not (self.folder / _MARK).exists():
+        if self.folder.exists() and any(self.folder.iterdir()) and not (self.folder / MARKER).exists():
             raise BadInput(f"{self.folder} holds other files. Give --state a folder of its own.")
         self.folder.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o700)
-        self.write(_MARK, b"")
+        self.write(MARKER, b"")
         self.write(".gitignore", b"*\n")
-        storage = int(volume * _USABLE) * len(NODES)
+        storage = int(volume * _USABLE_SHARE) * len(NODES)
         write_accounts(topology.users, SUBJECTS, self.folder / "keys", storage)
         if fresh := not (self.folder / "tls/ca.pem").exists():
-            self._keep("ca", certificates.new_authority())
+            self._write_pair("ca", certificates.new_authority())
         known = not fresh and (self.folder / "tls/server.pem").exists()
-        if not (known and certificates.will_do(self.read("tls/server.pem"), hosts)):
+        if not (known and certificates.is_current(self.read("tls/server.pem"), hosts)):
             authority = self.read("tls/ca.pem"), self.read("tls/ca.key")
-            self._keep("server", certificates.new_certificate(authority, hosts))
+            self._write_pair("server", certificates.new_certificate(authority, hosts))
         for service in topology.services:
             if not (self.folder / (name := f"env/{service.name}.env")).exists():
                 self.write(name, b"# NAME=value, for this service alone. Quotes are part of the value.\n")
-            if service.name == CONSOLE and not self.variables(CONSOLE).get(_TOKEN):
+            if service.name == CONSOLE and not self.variables(CONSOLE).get(_TOKEN_VARIABLE):
                 # Or the console would make one at each start, and print it to its log.
-                line = f"\n{_TOKEN}={secrets.token_urlsafe(24)}\n"
+                line = f"\n{_TOKEN_VARIABLE}={secrets.token_urlsafe(24)}\n"
                 self.write(name, self.read(name).rstrip(b"\n") + line.encode())
 
     def encrypt(self) -> None:
-        """From now on, since the nodes could not open their stores without the key."""
+        """Permanent, since the nodes could not open their stores again without the key."""
         if not (self.folder / _ENCRYPTED).exists():
             if not (self.folder / _STORE_KEY).exists():
                 self.write(_STORE_KEY, secrets.token_urlsafe(32).encode()).chmod(0o600)
@@ -70,8 +70,8 @@ class State:
             )
         return b'cipher: aes\nkey: "%s"\n' % key
 
-    def _keep(self, name: str, pair: certificates.Pair) -> None:
-        # The certificate comes last, as it says that both are there.
+    def _write_pair(self, name: str, pair: certificates.Pair) -> None:
+        # The certificate is written last, so that its presence shows that the pair is complete.
         self.write(f"tls/{name}.key", pair[1])
         self.write(f"tls/{name}.pem", pair[0])
 

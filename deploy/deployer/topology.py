@@ -22,10 +22,10 @@ from planbus_schemas.errors import BadInput
 SUBJECTS = Subjects("default")
 #: The user of this name serves the web console.
 CONSOLE = "console"
-_SERVING = {"router", "planner", "executor"}
-_UNUSABLE = re.compile(r"jaeger|nats(-.*)?|.*-|[0-9].*")
+_SERVICE_ROLES = {"router", "planner", "executor"}
+_RESERVED_NAMES = re.compile(r"jaeger|nats(-.*)?|.*-|[0-9].*")
 # These would take a process away from what its key, its probes or its scaler expect.
-_OURS = (
+_RESERVED_FLAGS = (
     "--app",
     "--mcp",
     "--grant",
@@ -60,7 +60,7 @@ class Service:
     args: list[str]
     replicas: int
     settings: Settings
-    #: Those whose backlog scales it.
+    #: The pools whose backlog scales it.
     pools: tuple[str, ...]
 
     def command(self, console_at: str = "0.0.0.0:8420") -> list[str]:
@@ -99,18 +99,18 @@ def read_topology(folder: Path) -> Topology:
 
 
 def _service(folder: Path, user: User, member: Member, settings: Settings) -> Service:
-    roles = {role for role in _SERVING if role in user.roles} | ({CONSOLE} & {user.name})
+    roles = {role for role in _SERVICE_ROLES if role in user.roles} | ({CONSOLE} & {user.name})
     if len(roles) != 1:
         raise BadInput("a service is one router, planner, executor or console. Give each its own user.")
-    if _UNUSABLE.fullmatch(user.name):
+    if _RESERVED_NAMES.fullmatch(user.name):
         raise BadInput("that cannot name a service. Start and end with a letter, and avoid nats and jaeger.")
     if member.tools:
         raise BadInput("an executor serves all that its grant covers. Replace `tools` with a `grant`.")
-    if ours := [flag for flag in settings.flags if flag.partition("=")[0] in _OURS]:
-        raise BadInput(f"{ours[0]:.100} follows from the other settings. Leave it out of `flags`.")
+    if reserved := [flag for flag in settings.flags if flag.partition("=")[0] in _RESERVED_FLAGS]:
+        raise BadInput(f"{reserved[0]:.100} follows from the other settings. Leave it out of `flags`.")
     [role] = roles
-    if role != "executor" and (idle := settings.model_fields_set & {"max_replicas", "cooldown"}):
-        raise BadInput(f"only executors scale by themselves. Leave out `{min(idle)}`, and set `replicas`.")
+    if role != "executor" and (unused := settings.model_fields_set & {"max_replicas", "cooldown"}):
+        raise BadInput(f"only executors scale by themselves. Leave out `{min(unused)}`, and set `replicas`.")
     args = [role]
     for flag, file in (
         ("--app", member.app),
@@ -139,7 +139,7 @@ def _inside(folder: Path, name: str) -> str:
 
 
 def flags_of(args: list[str]) -> dict[str, Any]:
-    """As `planbus` itself reads them, so that a slip shows before anything is deployed."""
+    """As `planbus` itself reads them, so that a mistake shows before anything is deployed."""
     commands: Any = typer.main.get_command(cli)
     try:
         return dict(commands.commands[args[0]].make_context(args[0], args[1:]).params)
@@ -150,8 +150,8 @@ def flags_of(args: list[str]) -> dict[str, Any]:
 def _warnings(folder: Path, router: Service, services: list[Service]) -> list[str]:
     file = flags_of(router.args)["policy"]
     policy = load_policy(folder / _inside(folder, file) if file else {})
-    patient = any(each.unavailable_after for each in (policy, *policy.rules))
-    if patient or not any(each.pools and not each.replicas for each in services):
+    sets_timeout = any(each.unavailable_after for each in (policy, *policy.rules))
+    if sets_timeout or not any(each.pools and not each.replicas for each in services):
         return []
     return [
         "A call fails if its pool takes over 30 s to start from zero. "
