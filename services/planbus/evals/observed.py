@@ -8,6 +8,7 @@ from planbus.evals.cases import IntentName
 from planbus.plans.graph import in_order
 from planbus.plans.references import INPUT, ITEM, BadReference, dependencies, resolve
 from planbus.runs.state import Run
+from planbus.runs.tasks import step_id_of
 from planbus.runs.views import state_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, RunStatus
@@ -109,7 +110,7 @@ class StepOrder:
         return pool_of(self._app, tool_of(action))
 
     def key_of(self, task: str) -> tuple[int, str]:
-        return self._latest[task.removeprefix("undo:").partition("[")[0].partition("@")[0]]
+        return self._latest[step_id_of(task.removeprefix("undo:")).partition("@")[0]]
 
     def _before(self, task: str) -> frozenset[str]:
         key = self.key_of(task)

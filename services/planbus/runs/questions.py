@@ -7,7 +7,7 @@ from planbus.runs import schedule
 from planbus.runs.base import BaseRun
 from planbus.runs.children import Child
 from planbus.runs.planning import Planning
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import Task, step_id_of
 from planbus.runs.transitions import Move
 from planbus.runs.verdicts import Approvers
 from planbus.runs.waits import Wait
@@ -95,9 +95,9 @@ class Questions(dict[str, Question]):
             self.plan_review = None
             for call in question.calls:
                 if event.how == "approved":
-                    run.tasks[call.step.partition("[")[0]].review.approve(call, event.until, with_plan=True)
+                    run.tasks[step_id_of(call.step)].review.approve(call, event.until, with_plan=True)
                 elif event.how in ("denied", "expired"):
-                    run.tasks[call.step.partition("[")[0]].review.refusal = event
+                    run.tasks[step_id_of(call.step)].review.refusal = event
             schedule.unblock(run)
         else:
             planning.on_closed(question, event)

@@ -22,6 +22,11 @@ from planbus_schemas.tools import tool_of
 UNSTARTED = (StepStatus.PENDING, StepStatus.DELAYED, StepStatus.WAITING)
 
 
+def step_id_of(key: str) -> str:
+    """A task's key without an item's index: `pack` for `pack[3]`, as for `pack`."""
+    return key.partition("[")[0]
+
+
 @dataclass(slots=True, eq=False)
 class Task:
     key: str

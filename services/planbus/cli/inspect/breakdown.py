@@ -16,6 +16,7 @@ from planbus.insight.display import counted, one_line
 from planbus.insight.explanation import Explanation, Spending
 from planbus.insight.formatting import format_cost, format_duration, format_share
 from planbus.insight.spans import Kind
+from planbus.runs.tasks import step_id_of
 
 _MAX_SEGMENTS, _MAX_COST_LINES = 10, 8
 _LABELS = {
@@ -45,7 +46,7 @@ def _segments(family: Family, found: Explanation, everything: bool) -> list[_Seg
 
     def step_of(part: Part) -> tuple[str, bool]:
         span, run = family[part.run_id].spans[part.span], family[part.run_id].run
-        name = span.step.partition("[")[0] if span.step else span.name.replace("planner: ", "consulted on ")
+        name = step_id_of(span.step) if span.step else span.name.replace("planner: ", "consulted on ")
         while run.id != found.run_id and (parent := run.submission.parent):
             name, run = f"{parent.step}/{name}", family[parent.run_id].run
         # Waiting for a person is a separate segment, or its hours would hide the step's own seconds.

@@ -10,6 +10,7 @@ from planbus.common.cost import cost_parts
 from planbus.insight import display
 from planbus.insight.narration import narrate
 from planbus.runs.state import Run
+from planbus.runs.tasks import step_id_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
 from planbus_schemas.messages import Progress
@@ -57,7 +58,7 @@ class Lines:
         self._print([line for event in record.events if (line := self._line(event, record.at))])
 
     def progress(self, progress: Progress) -> None:
-        step, now = progress.step.partition("[")[0], time.monotonic()
+        step, now = step_id_of(progress.step), time.monotonic()
         if self._buffer is None and now >= self._progress_at.get(step, 0.0):
             self._progress_at[step] = now + _PROGRESS_SECONDS
             self._print([f"{display.one_line(progress.step)}: {progress_text(progress)}"])

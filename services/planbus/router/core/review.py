@@ -15,7 +15,7 @@ from planbus.router.core import conditions, step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.approvals import Approval
 from planbus.runs.side_effects import FATES, call_digest, name_of
-from planbus.runs.tasks import UNSTARTED, Task
+from planbus.runs.tasks import UNSTARTED, Task, step_id_of
 from planbus.runs.verdicts import Approvers
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
@@ -255,7 +255,7 @@ def outdates_plan_review(turn: Turn, question: Question) -> bool:
     """Whether a call that the question covers has got approvers of its own since it was asked."""
     run = turn.run
     for call in question.calls if turn.policy.names_approvers else ():
-        spec = turn.env.pools.get(run.pool(run.tasks[call.step.partition("[")[0]]))
+        spec = turn.env.pools.get(run.pool(run.tasks[step_id_of(call.step)]))
         if call.digest and spec and _has_own_approvers(turn, spec, call.args):
             return True
     return False
@@ -268,7 +268,7 @@ def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:
     if question.step is not None:
         refuse_task(turn, run.tasks[question.step], closed)
         return
-    for key in dict.fromkeys(call.step.partition("[")[0] for call in question.calls):
+    for key in dict.fromkeys(step_id_of(call.step) for call in question.calls):
         task = run.tasks[key]
         # An optional step is refused when its turn comes, so that what comes after it stays in order.
         if not task.step.optional:
