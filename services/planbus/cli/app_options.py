@@ -85,10 +85,9 @@ class AppOptions:
         elif default_model and not engine_of(definition.planner):
             definition.planner = self._planner(default_model, ())
         elif given := [key for key in _FOR_MODEL if getattr(self, key) is not None]:
-            flag = f"--{given[0].replace('_', '-')}"
-            raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+            raise _needs_model(given[0])
         if self.uses and definition.planner is None:
-            raise BadInput(f"--uses goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+            raise _needs_model("uses")
         definition.uses = [*definition.uses, *checked_uses(self.uses or ())]
         if check_name and self.to not in (None, app.name):
             raise BadInput(f'{self.app_file} names its app "{app.name}" itself. Leave out --to.')
@@ -110,6 +109,10 @@ class AppOptions:
 
 
 ToolOptions = Annotated[AppOptions, Without(["models", "fill_model", *_FOR_MODEL, "uses"])]
+
+
+def _needs_model(flag: str) -> BadInput:
+    return BadInput(f"--{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
 
 
 def check_models(app: "AppDefinition | None") -> None:

@@ -18,8 +18,8 @@ Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 #: The longest that one request to a model may take, with its retries. A planner has 300 s to reply.
 MAX_SECONDS = 280.0
-#: The variables whose values are kept out of messages and recordings.
-KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET)")
+# `key_env` may name only a variable whose value `redact.keys_in` keeps out of messages and recordings.
+_KEY_ENV = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET)")
 
 _MAX_MODELS = 8
 _EXAMPLES = 'as in "openai:gpt-6.1-sol", or "openai:llama3,url=http://localhost:11434/v1" for your own server'
@@ -102,7 +102,7 @@ def _url(text: str) -> str:
 
 
 def _variable(text: str) -> str:
-    _require(KEY_VARIABLE.fullmatch(text))
+    _require(_KEY_ENV.fullmatch(text))
     return text
 
 

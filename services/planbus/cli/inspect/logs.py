@@ -6,7 +6,7 @@ from typing import NamedTuple
 from planbus.cli.connection import ConnectionOptions
 from planbus.client.run_client import RunClient
 from planbus.history.descendants import TimelineReader, read_family
-from planbus.insight.pauses import PauseOf
+from planbus.insight.pauses import PauseOf, no_pause
 from planbus.insight.timeline import Timeline
 from planbus_bus.bus import Bus
 from planbus_schemas.events import Record
@@ -17,7 +17,7 @@ class Logs(NamedTuple):
     #: The records of the run itself.
     records: list[Record]
     now: float
-    pause_of: PauseOf = lambda _: None
+    pause_of: PauseOf = no_pause
 
 
 def read_logs(server: ConnectionOptions, run_id: str) -> Logs:

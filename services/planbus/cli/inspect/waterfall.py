@@ -71,7 +71,7 @@ class Waterfall:
         text = one_line(text, 1000)
         return text if self._unicode else text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
 
-    def _cell(self, text: str, width: int, style: str = "") -> Text:
+    def _cell(self, text: str, width: int, style: str) -> Text:
         cell = Text(self._safe(text), style)
         if cell.cell_len > width:
             cell.truncate(max(width - 1, 0), overflow="crop", pad=True)

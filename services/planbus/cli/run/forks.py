@@ -37,8 +37,8 @@ def fork(
 ) -> int:
     output.reserve_stdout()
     start_logging(verbose=options.verbose)
-    if detach and (options.yes or options.grant_file is not None or options.concurrency is not None):
-        raise BadInput("--detach hosts and approves nothing. Give --yes, --grant or --concurrency to `wait`.")
+    if detach:
+        options.check_detachable()
     if run_id is not None:
         checked("run id", run_id)
     edits = read_checked_plan(plan_file), pairs("--input", inputs), pairs("--limit", limits)

@@ -1,4 +1,4 @@
-"""The flags of `run`, and those that it shares with `wait` and `fork`."""
+"""The flags of `run`, and those that it shares with `chat`, `wait` and `fork`."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -49,6 +49,13 @@ class RunOptions:
     json: o.Json = False
     verbose: o.Verbose = False
     server: ConnectionOptions
+
+    def check_detachable(self) -> None:
+        if self.yes or self.grant_file is not None or self.concurrency is not None:
+            raise BadInput(
+                "--detach hosts and approves nothing, so --yes, --grant and --concurrency would have no "
+                "effect. Give them to `planbus wait`."
+            )
 
     def policy(self) -> "Policy | None":
         from planbus.policy.files import load_policy

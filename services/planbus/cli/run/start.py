@@ -46,11 +46,8 @@ def _submission(request: RunRequest, to: str | None) -> Submit:
 def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
     output.reserve_stdout()
     start_logging(verbose=options.verbose)
-    if detach and (options.yes or options.grant_file is not None or options.concurrency is not None):
-        raise BadInput(
-            "--detach hosts and approves nothing, so --yes, --grant and --concurrency would have no effect. "
-            "Give them to `planbus wait`."
-        )
+    if detach:
+        options.check_detachable()
     submission = _submission(request, options.app.to)
     join_callers_trace()
     policy = options.policy()

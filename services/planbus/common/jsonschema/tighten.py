@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from planbus.common.jsonschema.costs import PLAN_BUDGET, Budget
-from planbus.common.jsonschema.keywords import OF_ITEMS, OF_NUMBERS, applied, listed, named
+from planbus.common.jsonschema.keywords import DEFINITIONS, OF_ITEMS, OF_NUMBERS, applied, listed, named
 from planbus.common.jsonschema.validate import SchemaCache, evaluate, schema_error, violations
 
 # The keywords that JSON Schema applies to one type, and lets every other type pass.
@@ -16,11 +16,11 @@ _KEYWORDS_BY_TYPE = {
     "object": {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"},
 }
 # Not `not` and `if`, where a tighter schema would make the whole looser.
-_HOLD_BOUNDS = {
+_BOUNDING_SCHEMAS = {
     *(*OF_ITEMS, "additionalProperties", "unevaluatedProperties"),
     *("allOf", "anyOf", "oneOf", "then", "else"),
 }
-_NAME_BOUNDS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_BOUNDING_SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", *DEFINITIONS}
 
 
 def tightened(schema: Any, *, present: bool = False) -> Any:
@@ -37,9 +37,9 @@ def _tightened(schema: Any, *, present: bool) -> Any:
     if not isinstance(schema, dict):
         return schema
     tight = dict(schema)
-    for key in schema.keys() & _HOLD_BOUNDS:
+    for key in schema.keys() & _BOUNDING_SCHEMAS:
         tight[key] = _tightened(schema[key], present=present)
-    for key in schema.keys() & _NAME_BOUNDS:
+    for key in schema.keys() & _BOUNDING_SCHEMAS_BY_NAME:
         tight[key] = {name: _tightened(part, present=present) for name, part in named(schema, key).items()}
     if present and (fields := [name for name, part in named(schema, "properties").items() if part]):
         tight["required"] = sorted({*fields, *schema.get("required", ())})

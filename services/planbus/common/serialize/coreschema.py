@@ -6,7 +6,7 @@ does not read. The schemas are copied, so users' own classes validate and dump a
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import pydantic
 import pydantic_core
@@ -19,7 +19,7 @@ Node = dict[str, Any]
 _Transform = Callable[[Node, Mapping[str, Any]], Any]
 
 #: The label of a choice that this module adds, and the error for a value that is not in the added form.
-ADDED = "planbus_form"
+ADDED: Final = "planbus_form"
 
 _CHILDREN = frozenset(
     (
@@ -135,7 +135,7 @@ def _for_reading(node: Node, config: Mapping[str, Any]) -> Any:
 
     def decoded(data: Any) -> Any:
         if (value := decode(data)) is None:
-            raise pydantic_core.PydanticCustomError("planbus_form", "")
+            raise pydantic_core.PydanticCustomError(ADDED, "")
         return value
 
     ref = node.pop("ref", None)

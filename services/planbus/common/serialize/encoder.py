@@ -31,6 +31,7 @@ from planbus_schemas.errors import BadInput
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _WRITTEN_AS_TEXT = frozenset({date, timedelta, Decimal, UUID})
+_MAX_DESCRIBED = 5
 _ENCODING_ERRORS = (ValueError, TypeError, RecursionError)
 _SETS, _BYTES = (set, frozenset), (bytes, bytearray)
 _LISTS, _DECLARED_ONLY = (list, tuple, deque, *_SETS), (*SECRETS, *_SETS, *_BYTES)
@@ -47,13 +48,14 @@ class BadResult(ValueError):
     """The message has no subject. The caller puts one before it, such as "the tool's result"."""
 
 
-def describe_errors(error: pydantic.ValidationError, limit: int = 5) -> str:
+def describe_errors(error: pydantic.ValidationError) -> str:
     errors = error.errors(include_url=False, include_input=False)
     found = [each for each in errors if each["type"] != coreschema.ADDED]
     # Of the two forms of one place, the second has an error only if the value was in that form.
     places = {tuple(str(key) for key in e["loc"] if key != coreschema.ADDED): e["msg"] for e in found}
     parts = [f"{'.'.join(place)}: {why}".removeprefix(": ") for place, why in places.items()]
-    return "; ".join(parts[:limit]) + (f"; and {len(parts) - limit} more" if len(parts) > limit else "")
+    rest = len(parts) - _MAX_DESCRIBED
+    return "; ".join(parts[:_MAX_DESCRIBED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def to_json(value: Any, nesting: int = 64) -> Any:
