@@ -38,7 +38,7 @@ def documented_areas():
 
 def test_the_schemas_are_not_stale():
     stored = {path.stem: path.read_text() for path in (ROOT / "schemas/json").glob("*.json")}
-    stale = [name for name in {*stored, *schemas.KINDS} if stored.get(name) != schemas.text_of(name)]
+    stale = [name for name in {*stored, *schemas.KINDS} if stored.get(name) != schemas.schema_text(name)]
     assert not stale, "run `planbus schema --out schemas/json`"
 
 

@@ -152,7 +152,7 @@ async def test_an_export_can_be_imported_over_its_purged_keys(client):
     await client.world.put("k", LARGE)
     lines = [compact(line) async for line in transfer.export(client.world)]
     await client.world.purge("k")
-    await transfer.restore(client.world, lines, "file")
+    await transfer.import_lines(client.world, lines, "file")
     await client.world.purge("k2")
     async with planbus.connect() as uncached:
         assert (await uncached.world.get("k")).value == LARGE

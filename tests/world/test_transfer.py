@@ -8,7 +8,7 @@ import pytest
 import planbus
 from planbus.cli.world import files
 from planbus.common.files import read_lines
-from planbus.world.transfer import export, restore
+from planbus.world.transfer import export, import_lines
 from planbus.world.world import reader_of
 from planbus_schemas.errors import BadInput, StaleWrite, Unreachable
 
@@ -48,7 +48,7 @@ async def test_a_round_trip_changes_only_revisions(source, empty, latest):
     await empty.delete("elsewhere")
     await source.put("large", "é" * 1_500_000)
     lines = await dump(source, latest=latest)
-    await restore(empty, lines, "w")
+    await import_lines(empty, lines, "w")
     again = [line for line in await dump(empty, latest=latest) if "elsewhere" not in line]
     assert unnumbered(again[:-1]) == unnumbered(lines[:-1])
     assert (await empty.get("b/1")).beliefs == (await source.get("b/1")).beliefs
@@ -71,17 +71,17 @@ async def test_a_prefix_takes_its_keys_and_their_declarations(source):
 
 async def test_a_value_older_than_its_schema_is_restored(source, empty):
     await source.declare("brief", schema={"type": "string"})
-    await restore(empty, await dump(source), "w")
+    await import_lines(empty, await dump(source), "w")
     assert unnumbered(await dump(empty)) == unnumbered(await dump(source))
 
 
 async def test_a_second_import_writes_only_what_is_new(source, empty):
     old = await dump(source)
-    await restore(empty, old, "w")
+    await import_lines(empty, old, "w")
     await source.put("n/1", 3)
-    done = await restore(empty, await dump(source), "w")
+    done = await import_lines(empty, await dump(source), "w")
     assert (done.written, done.present) == (1, 9)
-    assert (await restore(empty, old, "w")).written == 0
+    assert (await import_lines(empty, old, "w")).written == 0
 
 
 async def test_an_interrupted_import_resumes_and_never_shows_half_a_write(source, empty, monkeypatch):
@@ -95,9 +95,9 @@ async def test_an_interrupted_import_resumes_and_never_shows_half_a_write(source
 
     monkeypatch.setattr(reader_of(empty).store, "commit", failing)
     with pytest.raises(Unreachable):
-        await restore(empty, lines, "w")
+        await import_lines(empty, lines, "w")
     assert batches[1] >= {"n/1", "n/2", "odd *>.\n"}
-    assert (await restore(empty, lines, "w")).present == 5
+    assert (await import_lines(empty, lines, "w")).present == 5
     assert unnumbered(await dump(empty)) == unnumbered(lines)
 
 
@@ -111,7 +111,7 @@ async def test_a_write_during_an_import_is_not_overwritten(source, empty, monkey
 
     monkeypatch.setattr(reader_of(empty).store, "commit", overtaken)
     with pytest.raises(StaleWrite):
-        await restore(empty, await dump(source), "w")
+        await import_lines(empty, await dump(source), "w")
     assert [fact.value for fact in await empty.history("n/1")] == [77]
 
 
@@ -146,7 +146,7 @@ async def test_a_faulty_file_is_refused_whole_with_its_line(source, empty):
     }
     for message, spoil in faults.items():
         with pytest.raises(BadInput, match=message):
-            await restore(empty, spoil(lines), "w")
+            await import_lines(empty, spoil(lines), "w")
     assert (await empty.revision(), await reader_of(empty).store.declarations()) == (0, [])
 
 
@@ -155,24 +155,24 @@ async def test_a_key_with_another_history_is_refused(source, empty, versions, la
     for _ in range(versions):
         await empty.put("b/1", 1)
     with pytest.raises(BadInput, match=r'line \d+: "b/1" exists here with another history'):
-        await restore(empty, await dump(source, latest=latest), "w")
+        await import_lines(empty, await dump(source, latest=latest), "w")
     assert await empty.revision() == versions
 
 
 async def test_the_declarations_of_the_target_hold(source, empty):
     await empty.declare("bri*", schema={"type": "string"})
     with pytest.raises(BadInput, match=r"line 8: .* breaks the schema"):
-        await restore(empty, await dump(source), "w")
+        await import_lines(empty, await dump(source), "w")
     await empty.declare("b/*", rule="latest")
     with pytest.raises(BadInput, match=r"line 2: .* is declared otherwise"):
-        await restore(empty, await dump(source), "w")
+        await import_lines(empty, await dump(source), "w")
 
 
 async def test_plain_lines_are_puts_that_apply_once(empty):
     await empty.put("k0", "old")
     lines = [json.dumps({"key": f"k{number % 1200}", "value": number}) for number in range(1201)]
-    assert (await restore(empty, lines, "w")).written == 1201
-    assert (await restore(empty, lines, "w")).written == 0
+    assert (await import_lines(empty, lines, "w")).written == 1201
+    assert (await import_lines(empty, lines, "w")).written == 0
     assert [(f.value, f.author) for f in await empty.history("k0")] == [
         ("old", "bob"),
         (0, "bob"),
@@ -182,7 +182,7 @@ async def test_plain_lines_are_puts_that_apply_once(empty):
 
 async def test_a_file_from_windows_reads_as_the_clean_one(empty):
     text = '\r\n{"key": "é", "value": "a\u2028b"}\r\n \r\n{"key": "b", "value": 2}'
-    await restore(empty, read_lines(io.BytesIO(text.encode("utf-8-sig")), "w"), "w")
+    await import_lines(empty, read_lines(io.BytesIO(text.encode("utf-8-sig")), "w"), "w")
     assert {fact.key: fact.value for fact in await empty.list()} == {"é": "a\u2028b", "b": 2}
 
 

@@ -33,11 +33,11 @@ def _choice(variable: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def start_logging(*, verbose: bool, role: str | None = None, form: str | None = None) -> None:
+def start_logging(*, verbose: bool, role: str | None = None, log_format: str | None = None) -> None:
     """A service has a `role`, and each of its lines has the time."""
-    if form not in (None, "text", "json"):
-        raise BadInput(f"--log-format is {form!r:.100}. Use text or json.")
-    as_json = (form or _choice("PLANBUS_LOG_FORMAT", ("text", "json"))) == "json"
+    if log_format not in (None, "text", "json"):
+        raise BadInput(f"--log-format is {log_format!r:.100}. Use text or json.")
+    as_json = (log_format or _choice("PLANBUS_LOG_FORMAT", ("text", "json"))) == "json"
     _handler.setFormatter(LogFormatter(json=as_json, role=role or "client", timed=role is not None))
     _handler.json_only = as_json and role is not None
     level = _choice("PLANBUS_LOG_LEVEL", _LEVELS).upper()

@@ -77,11 +77,11 @@ AllowedHosts = Annotated[
     list[str] | None,
     Option("--allow-host", metavar="NAME", help="Another name that the console is reached by. Repeatable."),
 ]
-By = Annotated[str | None, Option("--by", metavar="NAME", help="Who says so. Default: your user name.")]
+By = Annotated[str | None, Option("--by", metavar="NAME", help="Who does this. Default: your user name.")]
 Reason = Annotated[str, Option("--reason", metavar="TEXT", show_default=False, help="Why, for the record.")]
 RunId = Annotated[str, Argument(metavar="RUN", help="A run's id.")]
 SoleQuestion = Annotated[
-    str | None, Argument(metavar="QUESTION", help="May be left out where one is pending.")
+    str | None, Argument(metavar="QUESTION", help="May be left out if only one is open.")
 ]
 Principal = Annotated[
     list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")

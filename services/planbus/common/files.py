@@ -9,7 +9,7 @@ from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 
 MAX_FILE_BYTES = 64 << 20
-#: An audit event, with the path, before each read. By it `up --reload` learns which files to watch.
+#: An audit event, with the path, before each read. It tells `up --reload` which files to watch.
 READ_EVENT = "planbus.read"
 
 

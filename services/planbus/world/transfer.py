@@ -239,7 +239,7 @@ class _Parser:
         return fact
 
 
-async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
+async def import_lines(world: World, lines: Iterable[str], name: str) -> Imported:
     """Nothing is written unless the whole file is valid. Versions that are already stored are skipped."""
     reader = reader_of(world)
     parser = _Parser(await reader.store.declarations())

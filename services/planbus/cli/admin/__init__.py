@@ -1,1 +1,1 @@
-"""Commands that administer a namespace: agents, backups, accounts and policies."""
+"""Commands that administer a namespace: its processes, backups, accounts, policies and erasures."""

@@ -31,7 +31,7 @@ KINDS: dict[str, tuple[type, str]] = {
     "record": (Record, "The events of one turn of a run."),
     "spilled": (InParts, "An envelope or a record whose large parts are in blobs."),
     "registration": (Registration, "An entry of the registry."),
-    "heartbeat": (Presence, "A live agent's word of what it serves."),
+    "heartbeat": (Presence, "What a live process serves."),
     "claim": (Claim, "Who may start a call."),
     "aside": (SetAside, "A message that was set aside."),
 }
@@ -73,13 +73,13 @@ def _no_nulls(schema: Any) -> Any:
     return cleaned.pop("anyOf")[0] | cleaned if len(cleaned.get("anyOf", ())) == 1 else cleaned
 
 
-def text_of(name: str) -> str:
+def schema_text(name: str) -> str:
     return json.dumps(schema_of(name), indent=2) + "\n"
 
 
 def show(name: str | None, folder: str | None) -> None:
     if folder is not None:
-        texts = {each: text_of(each) for each in ([name] if name is not None else KINDS)}
+        texts = {each: schema_text(each) for each in ([name] if name is not None else KINDS)}
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             for each, text in texts.items():
@@ -90,4 +90,4 @@ def show(name: str | None, folder: str | None) -> None:
     elif name is None:
         output.emit("\n".join(f"{each:14}{about}" for each, (_, about) in KINDS.items()))
     else:
-        output.emit(text_of(name))
+        output.emit(schema_text(name))

@@ -20,8 +20,8 @@ def show(server: ConnectionOptions, *, json: bool) -> None:
 def pause(server: ConnectionOptions, name: str, reason: str, by: str | None, *, json: bool) -> None:
     author = user_name(by and text_of(by))
     made = server.execute(lambda bus: pauses.pause(bus, text_of(name), by=author, reason=text_of(reason)))
-    undo = server.command("resume", made.name)
-    text = f"Paused {made.name}. Running calls finish, and the rest wait for `{undo}`."
+    command = server.command("resume", made.name)
+    text = f"Paused {made.name}. Running calls finish, and the rest wait for `{command}`."
     output.emit_result(made, text, json=json)
 
 

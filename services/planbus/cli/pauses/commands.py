@@ -10,13 +10,13 @@ from planbus.cli.groups import Commands
 
 cli = Commands()
 
-_MEANING = "A tool or an app. In full, APP:TOOL or APP:*."
+_NAME_HELP = "A tool or an app. In full, APP:TOOL or APP:*."
 
 
 @cli.command()
 def pause(
     name: Annotated[
-        str | None, Argument(metavar="NAME", help=f"{_MEANING} Leave it out to list the pauses.")
+        str | None, Argument(metavar="NAME", help=f"{_NAME_HELP} Leave it out to list the pauses.")
     ] = None,
     reason: o.Reason = "",
     by: o.By = None,
@@ -35,7 +35,7 @@ def pause(
 
 @cli.command()
 def resume(
-    name: Annotated[str, Argument(metavar="NAME", help=_MEANING)],
+    name: Annotated[str, Argument(metavar="NAME", help=_NAME_HELP)],
     json: o.Json = False,
     *,
     server: ConnectionOptions,

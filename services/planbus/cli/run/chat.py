@@ -39,10 +39,10 @@ def chat(options: RunOptions, thread: str | None, principal: list[str]) -> int:
     output.reserve_stdout()
     start_logging(verbose=options.verbose)
     thread = f"chat-{secrets.token_hex(4)}" if thread is None else checked("thread id", text_of(thread))
-    who, policy, roles = principal_of(principal), options.policy(), options.roles()
+    entries, policy, roles = principal_of(principal), options.policy(), options.roles()
     app = roles.app if roles else None
     check_models(app)
-    post = make_post(options.app.to or (app.name if app else "default"), who)
+    post = make_post(options.app.to or (app.name if app else "default"), entries)
     post.policy = None if policy is None else policy.as_data()
     if roles and app:
         roles.policy = policy

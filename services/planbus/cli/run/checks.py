@@ -124,7 +124,7 @@ def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
 
 
 async def _objections(app: AppDefinition, plan: Plan, state: State) -> list[Problem]:
-    verdict = await consult_checks(app, "check", plan, state)
-    if isinstance(verdict, Stumbled):
-        return [Problem("check", f"a check of the app raised {verdict.message}. Fix the check.")]
-    return [Problem("check", objection) for objection in verdict.objections]
+    reply = await consult_checks(app, "check", plan, state)
+    if isinstance(reply, Stumbled):
+        return [Problem("check", f"a check of the app raised {reply.message}. Fix the check.")]
+    return [Problem("check", objection) for objection in reply.objections]

@@ -63,14 +63,14 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
             f'Services are running app "{app.name}", and run {run.id} is theirs. This only follows it.'
         )
         return submission
-    needs_planner = (
+    shares_planner = (
         private.shares_planner if private else f"{app.name}:{PLANNER}" in await agents_per_pool(bus)
     )
     roles.command = HostedRun(
         run.id,
         (private and private.id) or host_id(run.id),
         submitted=True,
-        shares_planner=needs_planner and app.planner is None,
+        shares_planner=shares_planner and app.planner is None,
         policy=None if roles.policy is None else roles.policy.as_data(),
     )
     return msgspec.structs.replace(submission, private=outline(app, adopted=is_adopted(submission)))

@@ -17,7 +17,7 @@ from planbus_schemas.events import Dispatched, QuestionClosed, Record
 from planbus_schemas.messages import Envelope, Progress, Verdict
 
 # A router acks a message just after it records it, so the inbox is briefly not empty.
-_ACK_PAUSES = (0, 0.02, 0.05, 0.1)
+_ACK_DELAYS = (0, 0.02, 0.05, 0.1)
 # Reading the log after every record would compete with the run for the server and for this process.
 _BATCH_SECONDS = 0.03
 
@@ -67,8 +67,8 @@ class RunWatcher:
                     return run
                 else:
                     with self.client.bus.ignoring_outages():
-                        if blocked := await self._handle_questions(run):
-                            return blocked
+                        if parked := await self._handle_questions(run):
+                            return parked
                     await asyncio.sleep(_BATCH_SECONDS)
 
     def _asking(self) -> bool:
@@ -124,8 +124,8 @@ class RunWatcher:
             self._prompt = Prompt(self.client, pending)
         if self._prompt:
             return None
-        if pending and run.status is RunStatus.WAITING and (blocked := await self._blocked_run()):
-            return blocked
+        if pending and run.status is RunStatus.WAITING and (parked := await self._parked_run()):
+            return parked
         self._display.resume()
         return None
 
@@ -137,9 +137,9 @@ class RunWatcher:
                 await self.client.send(verdict)
                 self._responded.add(question.id)
 
-    async def _blocked_run(self) -> Run | None:
-        for pause in _ACK_PAUSES:
-            await asyncio.sleep(pause)
+    async def _parked_run(self) -> Run | None:
+        for delay in _ACK_DELAYS:
+            await asyncio.sleep(delay)
             if await self.client.waits_for_person():
                 run = self.client.last_read
                 # A question that `_handle_questions` has not seen may still be answered here.

@@ -164,7 +164,7 @@ def _terminate(child: Process) -> None:
 
 
 async def _stop(child: Process, *, stopping: bool) -> None:
-    """The child takes a second signal as the order to stop at once, so it gets one only if this does."""
+    """A second signal stops the child at once, so it is sent one only if this process receives one."""
     announce(DRAINING)
     if not stopping:
         _terminate(child)

@@ -41,7 +41,7 @@ def serve(
     reload: bool = False,
 ) -> int:
     role = min(wanted) if len(wanted) == 1 else "up"
-    start_logging(verbose=options.verbose, role=role, form=options.log_format)
+    start_logging(verbose=options.verbose, role=role, log_format=options.log_format)
     if wanted == {"planner"} and not app_options.hosts:
         raise BadInput("`planbus planner` has nothing to serve. Add --app FILE, or --model NAME.")
     if wanted == {"executor"} and not app_options.hosts:
@@ -62,15 +62,15 @@ def serve(
         serving = _console(console, roles, options.server, Health())
         return run_loop(reloading.supervise(options.server, serving, console.link if console else None))
     address = os.environ.get("PLANBUS_HEALTH") or None if options.health is None else options.health
-    state = Health()
+    health = Health()
     # Before the app is loaded, which may take long.
-    with nullcontext() if address is None else serve_health(state, address):
+    with nullcontext() if address is None else serve_health(health, address):
         roles = _roles(wanted, app_options, triggers, policy, grant, concurrency)
         roles.registers_only = register
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
             roles.connect_timeout = math.inf
-        return run_loop(_serve(roles, console, options.server, state, supervised=supervised))
+        return run_loop(_serve(roles, console, options.server, health, supervised=supervised))
 
 
 def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:

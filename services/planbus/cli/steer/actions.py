@@ -48,7 +48,7 @@ def approve_or_deny(
         )
         verb = "Approved" if approved else "Denied"
         corrected = f", with {abridged(list(changes), _MAX_NAMED)} corrected" if changes else ""
-        await _confirm(server, client, f"{verb} {picked} of run {run_id}{corrected}.", json)
+        await _report(server, client, f"{verb} {picked} of run {run_id}{corrected}.", json)
 
     server.execute(main)
 
@@ -69,12 +69,12 @@ def answer(
         client = RunClient(bus, run_id)
         asked = (await client.read()).questions.get(question)
         await client.answer(question, answer_to(asked, value), by=by and text_of(by))
-        await _confirm(server, client, f"Answered {question} of run {run_id}.", json)
+        await _report(server, client, f"Answered {question} of run {run_id}.", json)
 
     server.execute(main)
 
 
-async def _confirm(server: ConnectionOptions, client: RunClient, text: str, json: bool) -> None:
+async def _report(server: ConnectionOptions, client: RunClient, text: str, json: bool) -> None:
     await print_status(client, text, json=json)
     if not await client.bus.has_router() and not (await client.read()).end:
         output.note(no_router(server, client.id))
@@ -86,7 +86,7 @@ def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, 
         if not (await client.read()).end:
             await client.cancel(by=by and text_of(by), reason=text_of(reason))
             if not await bus.has_router():
-                await _confirm(server, client, f"The cancellation of run {run_id} is stored.", json)
+                await _report(server, client, f"The cancellation of run {run_id} is stored.", json)
                 return
             with suppress(TimeoutError):
                 await client.result(_CANCEL_SECONDS)

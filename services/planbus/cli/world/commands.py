@@ -258,4 +258,4 @@ def import_(
 
     with files.opened(file) as stream:
         name = files.name_of(file)
-        return target.do(transfer.restore, read_lines(stream, name), name)
+        return target.do(transfer.import_lines, read_lines(stream, name), name)

@@ -35,8 +35,8 @@ async def export(opened: Opened, file: str, prefix: str, latest: bool, at: int |
     )
 
 
-async def restore(opened: Opened, lines: Iterable[str], name: str) -> None:
-    done = await transfer.restore(opened.world, lines, name)
+async def import_lines(opened: Opened, lines: Iterable[str], name: str) -> None:
+    done = await transfer.import_lines(opened.world, lines, name)
     text = (
         f"Imported {display.counted(done.written, 'version')} and "
         f"{display.counted(done.declarations, 'declaration')}, "

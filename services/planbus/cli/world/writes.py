@@ -31,7 +31,7 @@ def _evidence(argument: str | None) -> Any:
     return None if argument is None else value_of(argument)
 
 
-def _confirm(opened: Opened, fact: Fact) -> None:
+def _report(opened: Opened, fact: Fact) -> None:
     state = "is deleted" if fact.deleted else f"= {preview(fact.value)}"
     text = f"{wording.name(fact.key)} {state}  (version {fact.version}, revision {fact.revision})"
     opened.answer(fact, f"{text}\n  {wording.verdict(fact)}" if fact.disputed else text)
@@ -54,14 +54,14 @@ async def put(
         confidence=confidence,
         ttl=ttl,
     )
-    _confirm(opened, fact)
+    _report(opened, fact)
 
 
 async def delete(opened: Opened, key: str, expect: int | None, evidence: str | None) -> None:
     fact = await opened.world.delete(key := text_of(key), expect_version=expect, evidence=_evidence(evidence))
     if fact is None:
         raise await absent(opened.reader, key)
-    _confirm(opened, fact)
+    _report(opened, fact)
 
 
 async def purge(opened: Opened, prefix: str, dry_run: bool) -> None:
@@ -82,10 +82,10 @@ async def propose(
     fact = await opened.world.propose(
         text_of(key), value, evidence=_evidence(evidence), confidence=confidence, ttl=ttl
     )
-    _confirm(opened, fact)
+    _report(opened, fact)
 
 
 async def settle(opened: Opened, key: str, value: Any, reason: str, expect: int | None) -> None:
     if await opened.world.get(key := text_of(key)) is None:
         raise await absent(opened.reader, key)
-    _confirm(opened, await opened.world.settle(key, value, reason=text_of(reason), expect_version=expect))
+    _report(opened, await opened.world.settle(key, value, reason=text_of(reason), expect_version=expect))
