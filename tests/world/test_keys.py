@@ -5,7 +5,8 @@ import unicodedata
 import pytest
 
 import planbus
-from planbus.world.keys import checked_key, declarations_for, matches
+from planbus.common.key_patterns import matches
+from planbus.world.keys import checked_key, declarations_for
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import MAX_KEY_LENGTH, Declaration
 

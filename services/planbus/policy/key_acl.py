@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from planbus.common.key_patterns import matches
 from planbus.common.text import preview
 from planbus.runs.world_keys import may_use, refusal_of
-from planbus.world.keys import DisputeRule, checked_key, matches
+from planbus.world.keys import DisputeRule, checked_key
 from planbus.world.store import FactStore
 from planbus.world.writer import Author
 from planbus_schemas.errors import BadInput, NotGranted

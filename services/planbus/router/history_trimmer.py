@@ -5,9 +5,10 @@ import math
 import time
 from collections import deque
 
+from planbus.common.key_patterns import matches
 from planbus.history.reader import History
 from planbus.router.memory import replay_if_safe
-from planbus.world.keys import KEEP_GRACE_SECONDS, kept_versions, matches
+from planbus.world.keys import KEEP_GRACE_SECONDS, kept_versions
 from planbus_bus.bus import Bus
 from planbus_bus.stores.fact_purge import Version
 from planbus_bus.stores.runlog import UnreadableLog

@@ -8,11 +8,11 @@ from planbus.common.documents import unique_keys
 from planbus.common.json_values import check_json, digest
 from planbus.common.jsonschema.tighten import tight_fits
 from planbus.common.jsonschema.validate import Undecidable
+from planbus.common.key_patterns import matches
 from planbus.common.text import preview
 from planbus.runs.world_keys import may_use
 from planbus.triggers.chains import MAX_CHAIN, depth_of, trace_id_for
 from planbus.triggers.schedule import schedule_of
-from planbus.world.keys import matches
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 from planbus_schemas.messages import Envelope, Submit, wrap

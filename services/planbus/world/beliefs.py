@@ -7,8 +7,9 @@ from typing import Any
 
 from planbus.common.errors import crash_text
 from planbus.common.json_values import same
+from planbus.common.key_patterns import matches
 from planbus.common.text import preview
-from planbus.world.keys import DisputeRule, enforce, matches, storable
+from planbus.world.keys import DisputeRule, enforce, storable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration, Fact
 

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 
 from planbus.common.json_values import same
-from planbus.world.keys import checked_key, kept_versions, matches
+from planbus.common.key_patterns import matches
+from planbus.world.keys import checked_key, kept_versions
 from planbus.world.store import FactStore
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import MAX_KEY_LENGTH, Change, Fact, KeyHistory, Moment
