@@ -11,7 +11,7 @@ class FactStore(Protocol):
     async def get(self, scope: str | None, key: str) -> Fact | None: ...
 
     async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
-        """With a `run_id`, an earlier attempt may have applied the write. Its mark is deleted with that run."""
+        """With a `run_id`, an earlier attempt may have applied the write. Deleting the run drops its mark."""
 
     async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
         """Store all or none, once. Each fact comes with the `revision` that it replaces, or 0.
