@@ -12,6 +12,7 @@ from typing import Any
 from planbus.common.json_values import as_text, compact
 from planbus.common.text import listing, preview
 from planbus.plans.references import INPUT, roots
+from planbus.runs.tasks import step_id_of
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import Message, State
 from planbus_schemas.plans import Plan, Step
@@ -205,7 +206,7 @@ def settles_dispute(state: State) -> bool:
 
 def running_steps(state: State) -> list[str]:
     """A `for_each` counts by its items, as an answer withdraws those that have not started."""
-    expanded = {key.partition("[")[0] for key in state.statuses if "[" in key}
+    expanded = {step_id_of(key) for key in state.statuses if "[" in key}
     return [key for key, now in state.statuses.items() if now == StepStatus.RUNNING and key not in expanded]
 
 

@@ -16,6 +16,7 @@ from planbus.models.json_extraction import extract
 from planbus.models.previews import shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs
 from planbus.models.steps import has_effect
+from planbus.runs.tasks import step_id_of
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.intents import Continue, Message, Propose, State, WireIntent
 
@@ -85,6 +86,6 @@ def with_pending(reads: Propose, state: State) -> Propose:
 
 def as_cancelled(state: State) -> State:
     """The state as the model is to see it once the user has taken the request back."""
-    running = {key.partition("[")[0] for key in grounding.running_steps(state)}
+    running = {step_id_of(key) for key in grounding.running_steps(state)}
     pending = (step.id for step in grounding.unfinished_steps(state) if step.id not in running)
     return replace(state, statuses=state.statuses | dict.fromkeys(pending, StepStatus.CANCELLED))

@@ -19,6 +19,7 @@ from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import data, size
 from planbus.plans.references import BadReference, dependencies, resolve, roots
 from planbus.runs.side_effects import FATES
+from planbus.runs.tasks import step_id_of
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.intents import Message, State, Trigger
 from planbus_schemas.plans import Step
@@ -73,7 +74,7 @@ def progress(
     """What has become of some of the steps. `messages` are questions to the user and the replies."""
 
     def is_wanted(key: str) -> bool:
-        step = key.partition("[")[0]
+        step = step_id_of(key)
         return step not in without and (only is None or step in only)
 
     sections = [
@@ -204,7 +205,7 @@ def _results(
 ) -> list[_Entry]:
     """Of many, those that the run still needs come first, then the newest and oldest alternately."""
     steps = steps_of(state)
-    keys = [key for key in state.results if "[" not in key or key.partition("[")[0] not in state.results]
+    keys = [key for key in state.results if "[" not in key or step_id_of(key) not in state.results]
     keys = list(filter(is_wanted, keys))
     wanted = [trigger.step for trigger in state.triggers if trigger.step]
     waiting = [step for step in plan_steps(state) if step.id not in state.results]

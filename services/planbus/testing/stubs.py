@@ -20,6 +20,7 @@ from planbus.hosting.app import App, definition_of
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus.models.prompt_steps import PromptCall
+from planbus.runs.tasks import step_id_of
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, GiveUp, Intent, State
@@ -184,7 +185,7 @@ class FillStubs:
 
     def _take(self, kind: str, step: str, given: object) -> Any:
         stubs = self._stubs[kind]
-        if (name := step if step in stubs else step.partition("[")[0]) not in stubs:
+        if (name := step if step in stubs else step_id_of(step)) not in stubs:
             raise ModelError(f'`{kind}` has nothing for step "{step}"', final=True)
         if isinstance(stub := stubs[name], BaseException):
             raise ModelError(str(stub), final=True)
