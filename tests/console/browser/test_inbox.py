@@ -222,7 +222,7 @@ def test_a_card_says_who_signs(page, visit, api):
     pay(api, 1)
     visit("inbox")
     expect(page.locator(".signature strong")).to_have_text("console")
-    button(page, "Settings").click()
+    page.get_by_role("button", name="Settings").click()
     page.get_by_label("Your name").fill("Grace")
     button(page, "Save").click()
     expect(page.locator(".signature strong")).to_have_text("Grace")
