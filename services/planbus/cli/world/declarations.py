@@ -63,7 +63,7 @@ async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
         wanted = _amended(old, wanted)
     await store.declare(wanted)
     done = "Removed the declaration of" if remove else "Declared"
-    opened.answer(wanted, f"{done} {wording.name(wanted.pattern)}.")
+    opened.emit_result(wanted, f"{done} {wording.name(wanted.pattern)}.")
 
 
 def _amended(old: Declaration, given: Declaration) -> Declaration:

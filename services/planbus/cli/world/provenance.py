@@ -44,7 +44,7 @@ async def why(opened: Opened, key: str, version: int | None, at: int | None, dep
             f"{preview(key)} has no version {version}: its last is {last.version}. "
             "`planbus world history` shows its versions."
         )
-    opened.answer(trail, "\n".join(_draw(_fact(trail, ""))))
+    opened.emit_result(trail, "\n".join(_draw(_fact(trail, ""))))
 
 
 def _draw(node: _Node, lead: str = "", rail: str = "") -> Iterator[str]:
@@ -67,7 +67,7 @@ def _fact(trail: FactTrail, role: str) -> _Node:
         f"at {output.local_time(fact.at)}, trace {wording.name(fact.trace_id)}",
         *wording.grounds(fact),
         *([] if fact.expires_at is None else [f"holds until {output.local_time(fact.expires_at)}"]),
-        *([wording.verdict(fact)] if fact.disputed else []),
+        *([wording.dispute_text(fact)] if fact.disputed else []),
     ]
     children = [
         _Node(

@@ -119,9 +119,9 @@ async def absent(reader: FactReader, key: str, at: int | None = None) -> Absent:
 async def get(opened: Opened, key: str, at: int | None) -> None:
     if (fact := await opened.world.get(key := text_of(key), at=at)) is None:
         raise await absent(opened.reader, key, at)
-    opened.answer(fact, fact.value if isinstance(fact.value, str) else output.as_json(fact.value))
+    opened.emit_result(fact, fact.value if isinstance(fact.value, str) else output.as_json(fact.value))
     if fact.disputed and not fact.settled and not opened.json:
-        output.note(f"This value is {wording.verdict(fact)}. `planbus world disputes` shows the sides.")
+        output.note(f"This value is {wording.dispute_text(fact)}. `planbus world disputes` shows the sides.")
 
 
 def _stamp(fact: Fact) -> Row:
@@ -175,7 +175,7 @@ async def diff(opened: Opened, since: int, until: int | None, prefix: str, limit
 
 def _dispute(fact: Fact) -> Row:
     lines = [f"{wording.name(fact.key)} = {preview(fact.value, 200)}  (version {fact.version})"]
-    lines.append(wording.verdict(fact))
+    lines.append(wording.dispute_text(fact))
     for belief in fact.beliefs:
         lines.append(
             "; ".join([wording.side(fact, belief), *wording.grounds(belief), *wording.source(belief)])

@@ -32,7 +32,7 @@ class Opened:
     log: "RunLog"
     json: bool
 
-    def answer(self, data: Any, text: str) -> None:
+    def emit_result(self, data: Any, text: str) -> None:
         output.emit_result(data, text, json=self.json)
 
 

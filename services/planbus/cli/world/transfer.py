@@ -27,7 +27,7 @@ async def export(opened: Opened, file: str, prefix: str, latest: bool, at: int |
         async for line in lines:
             out.write(msgspec.json.encode(line) + b"\n")
     counts = line["end"]
-    opened.answer(
+    opened.emit_result(
         {"file": file, "revision": header["revision"], **counts},
         f"Exported {display.counted(counts['versions'], 'version')} and "
         f"{display.counted(counts['declarations'], 'declaration')} to {files.name_of(file)}, "
@@ -42,6 +42,6 @@ async def import_lines(opened: Opened, lines: Iterable[str], name: str) -> None:
         f"{display.counted(done.declarations, 'declaration')}, "
         f"from a file of {display.counted(done.keys, 'key')}."
     )
-    opened.answer(
+    opened.emit_result(
         done, text + (f" Already here: {display.counted(done.present, 'version')}." if done.present else "")
     )

@@ -23,7 +23,7 @@ def state(fact: Fact) -> str:
     return "settled" if fact.settled else "disputed"
 
 
-def verdict(fact: Fact) -> str:
+def dispute_text(fact: Fact) -> str:
     return f"{state(fact)}: {display.one_line(fact.reason, 600)}"
 
 

@@ -34,7 +34,7 @@ def _evidence(argument: str | None) -> Any:
 def _report(opened: Opened, fact: Fact) -> None:
     state = "is deleted" if fact.deleted else f"= {preview(fact.value)}"
     text = f"{wording.name(fact.key)} {state}  (version {fact.version}, revision {fact.revision})"
-    opened.answer(fact, f"{text}\n  {wording.verdict(fact)}" if fact.disputed else text)
+    opened.emit_result(fact, f"{text}\n  {wording.dispute_text(fact)}" if fact.disputed else text)
 
 
 async def put(
@@ -70,10 +70,10 @@ async def purge(opened: Opened, prefix: str, dry_run: bool) -> None:
         pages = reader.pages(prefix, await reader.moment(None))
         keys = sorted([fact.key async for page in pages for fact in page])
         lines = [*map(wording.name, keys), f"Would purge {counted(len(keys), 'key')}."]
-        opened.answer({"keys": keys}, "\n".join(lines))
+        opened.emit_result({"keys": keys}, "\n".join(lines))
     else:
         count = await opened.world.purge(prefix)
-        opened.answer({"purged": count}, f"Purged {counted(count, 'key')}.")
+        opened.emit_result({"purged": count}, f"Purged {counted(count, 'key')}.")
 
 
 async def propose(
