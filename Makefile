@@ -116,6 +116,7 @@ measure: install
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/fairness.py
+	$(BIN)/python benchmarks/ledger_memory.py
 	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/growth.py
