@@ -7,13 +7,14 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from planbus.app.trigger_registration import is_declared_by_live_service
+from planbus.common.key_patterns import matches
 from planbus.common.text import preview
 from planbus.runs.world_keys import may_use
 from planbus.triggers import control
 from planbus.triggers.firings import fact_cause, message_cause, time_cause
 from planbus.triggers.schedule import next_time
 from planbus.triggers.states import is_set_up
-from planbus.world.keys import checked_key, matches
+from planbus.world.keys import checked_key
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.triggers import Fired, RunTrigger, Skipped, Source, TriggerState

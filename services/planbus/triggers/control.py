@@ -1,4 +1,4 @@
-"""Changes the stored state of triggers: to follow their declarations, and on an operator's word.
+"""Changes the stored state of triggers: to follow their declarations, or at an operator's request.
 
 Any number of processes may do so at once. Each write is conditional, and a loser reads again.
 """

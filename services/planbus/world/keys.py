@@ -9,7 +9,7 @@ import msgspec
 from planbus.common.json_values import check_json
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.validate import schema_error, violations
-from planbus.common.key_patterns import matches as matches
+from planbus.common.key_patterns import matches
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
