@@ -36,7 +36,7 @@ def test_a_run_is_started_read_approved_forked_and_cancelled(page, api):
     page.keyboard.type("By keyboard")
     tab_to(page, page.get_by_role("textbox", name="Plan (optional)"))
     page.keyboard.insert_text(PLAN)
-    tab_to(page, page.get_by_label("Input"))
+    tab_to(page, page.locator("dialog").get_by_label("Input"))
     page.keyboard.type('{"n": 12345678901234567891')
     press(page, "Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("The input is not valid JSON")

@@ -42,6 +42,8 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     corrected: bool = False
     #: A later version of the plan has taken its id.
     retired: bool = False
+    #: The present version of the plan does not list its step.
+    unlisted: bool = False
     child: str | None = None
     progress: Progress | None = None
 
@@ -80,6 +82,7 @@ class Nodes:
             fallback=bool(task.fallback_index),
             corrected=any(item.correction for item in items),
             retired=task.retired,
+            unlisted=(task.undoes or task).root.key not in run.listed,
             child=task.child_id,
             progress=self._progress(task),
         )

@@ -128,7 +128,9 @@ function stepChoice(run, chosen, version) {
     ]);
     offer([...inOrder].flatMap(withItem), element.value);
   };
-  offer(chosen ? [chosen] : [], chosen);
+  // Until the server has answered: what the last version lists.
+  const listed = run.nodes.filter((node) => !node.unlisted).map((node) => node.step);
+  offer([...new Set([...listed, chosen])].filter(Boolean), chosen);
   return { element, load };
 }
 
