@@ -15,6 +15,7 @@ from planbus.policy.policy import Policy
 from planbus.router.cluster_view import ClusterView
 from planbus.router.poison_runs import fail_run
 from planbus_bus.access.identity import named_identity
+from planbus_schemas.messages import WorldKeys
 from stores.office import FOLDERS, LARGE, POLICY, market, office, shop
 from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, recorded, seen_by, streams_of
 from support.agents import FRAMEWORKS
@@ -45,6 +46,7 @@ ENDING = {
     ),
     "stuck": plan(step("pay", "charge", name="kept"), step("ship", "refuse", "pay")),
     "parent": plan({"id": "child", "app": "default", "goal": "charge child"}),
+    "rejected": plan(step("say", "echo", text=17)),
     "deleted": plan(step("say", "echo", text="bye")),
 }
 PARKED = {
@@ -101,6 +103,10 @@ async def serve_a_tenant(client):
 
     await client._bus.tokens.create(
         named_identity("ada", ("approver",), time.time() + 86_400, tenant="acme"), "ada"
+    )
+    keys = WorldKeys(write=["acme/*"])
+    await client._bus.tokens.create(
+        named_identity("bank", ("webhook",), time.time() + 86_400, tenant="acme", world=keys), "ada"
     )
     large = {"tool": "buy", "args": {"properties": {"usd": {"minimum": 5}}}, "review": "ask"}
     budgets = [{"per": "tenant", "window": "month", "usd": 100}]

@@ -147,7 +147,8 @@ async def test_a_tenants_spending_token_retry_and_paused_call_are_there(url, fol
         assert [
             (each.tenant, each.usd) for each in (await client.usage(tenant="acme", since="1d")).spending
         ] == [("acme", 6)]
-        assert [each.identity.name for each in (await client._bus.tokens.all()).values()] == ["ada"]
+        tokens = [each.identity for each in (await client._bus.tokens.all()).values()]
+        assert {each.name: each.roles for each in tokens} == {"ada": ("approver",), "bank": ("webhook",)}
         retry, source = await client.runs(principal={"tenant": "acme"}, error="tool_error")
         assert (source.run_id, source.retried_as, retry.retry_of) == ("unsold", retry.run_id, "unsold")
         async with market().serve():
