@@ -91,7 +91,7 @@ _BY_KIND = {
     Kind.PROMPT: "slow_prompt",
 }
 # A shorter wait for a message to be taken does not suggest that a process was missing.
-_PROMPT_SECONDS = 0.5
+_QUICK_SECONDS = 0.5
 
 
 def totals(parts: Iterable[Part], key: Callable[[Part], K]) -> dict[K, float]:
@@ -116,7 +116,7 @@ def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding 
     span = timeline.spans[longest.span]
     if cause == "no_executor" and _was_busy(timeline, span, longest):
         cause = "busy_pool"
-    elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _PROMPT_SECONDS:
+    elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _QUICK_SECONDS:
         cause = "messaging"
     what, advice = _CAUSES[cause]
     amount = f"{format_duration(seconds)} of {format_duration(total)} ({format_share(seconds, total)})"
@@ -240,7 +240,7 @@ def _clock_caveats(timeline: Timeline, span: Span, cause: str) -> list[str]:
         found.append(
             f"The clock of {span.agent} is at least {format_duration(abs(skew))} {way} the router's."
         )
-    if cause == "no_router" and timeline.records > 1 and _PROMPT_SECONDS < clocks.least_lag < float("inf"):
+    if cause == "no_router" and timeline.records > 1 and _QUICK_SECONDS < clocks.least_lag < float("inf"):
         found.append(
             f"No message seems to have waited under {format_duration(clocks.least_lag)}, "
             "so the NATS server's clock may be that far behind the router's."

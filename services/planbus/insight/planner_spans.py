@@ -17,7 +17,7 @@ class PlannerSpans:
     def __init__(self, run: Run, builder: SpanBuilder, activities: Activities) -> None:
         self._run, self._builder, self._activities = run, builder, activities
         self.consult: Span | None = None
-        self._pause: Span | None = None
+        self._backoff: Span | None = None
         self._withdrawal: Span | None = None
         self._idle: Span | None = None
 
@@ -54,9 +54,9 @@ class PlannerSpans:
             self._withdrawal.agent = activities.router
             builder.end(self._withdrawal, None, "ok")
             self._withdrawal = None
-        if self._pause and (run.planning.consult or not run.planning.failures):
-            activities.end(self._pause, None, "cancelled" if run.stop else "ok")
-            self._pause = None
+        if self._backoff and (run.planning.consult or not run.planning.failures):
+            activities.end(self._backoff, None, "cancelled" if run.stop else "ok")
+            self._backoff = None
         if self.consult and (run.planning.consult is None or run.planning.consult.request != self.consult.id):
             self._end_consult(self.consult, event)
             self.consult = None
@@ -64,8 +64,8 @@ class PlannerSpans:
             case e.Consulted():
                 self._begin_consult(event)
             case e.ConsultFailed():
-                self._pause = builder.begin("backoff", None, Kind.BACKOFF, Party.PLANNER, "back-off")
-                activities.due[self._pause.id] = event.retry_at
+                self._backoff = builder.begin("backoff", None, Kind.BACKOFF, Party.PLANNER, "back-off")
+                activities.due[self._backoff.id] = event.retry_at
             case e.Withdrawing() if event.why not in (*NOT_TAKEN, "declined") and not self._withdrawal:
                 self._withdrawal = builder.begin(
                     "withdrawal", None, Kind.WITHDRAWAL, Party.ROUTER, "withdraw calls", detail=event.why

@@ -62,7 +62,7 @@ class SpanBuilder:
         self.now = 0.0
         self.causes = _Causes()
         self.closed: list[Span] = []
-        self._tasks: dict[Task, Span] = {}
+        self._span_of: dict[Task, Span] = {}
         self._open_children: defaultdict[str | None, int] = defaultdict(int)
         self._names: defaultdict[str, int] = defaultdict(int)
 
@@ -121,15 +121,15 @@ class SpanBuilder:
 
     def span_of(self, task: Task) -> Span:
         """A step's span begins with the first thing that happens to it."""
-        if task not in self._tasks:
+        if task not in self._span_of:
             parent = self.span_of(task.parent) if task.parent else self.spans[ROOT]
             kind = Kind.ITEM if task.parent else Kind.UNDO if task.undoes else Kind.STEP
             id = f"step:{task.key}@{task.version}"
-            self._tasks[task] = self.open(
+            self._span_of[task] = self.open(
                 id, parent, kind, None, name=task.key, step=task.key, detail=tool_of(task.step)
             )
-            self.tasks[self._tasks[task].id] = task
-        return self._tasks[task]
+            self.tasks[self._span_of[task].id] = task
+        return self._span_of[task]
 
     def reuse(self, step: str, tool: str) -> None:
         """Adds the span of a step whose result a fork reuses from its source."""
@@ -138,13 +138,13 @@ class SpanBuilder:
 
     def open_tasks(self) -> list[Task]:
         """The tasks with open spans, items before their steps."""
-        return list(reversed(self._tasks))
+        return list(reversed(self._span_of))
 
     def close_if_done(self, task: Task, *, abandon: bool = False) -> None:
         """Close a task's span if nothing more can happen in it, and then its step's."""
-        span = self._tasks.get(task)
+        span = self._span_of.get(task)
         if span and not self._open_children[span.id] and (abandon or is_over(task)):
-            del self._tasks[task]
+            del self._span_of[task]
             self.close(span, _outcome(task))
             span.error = task.failure.message if task.failure and span.failed else None
         if task.parent:

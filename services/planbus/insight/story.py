@@ -11,6 +11,7 @@ from planbus.insight.narration import narrate
 from planbus.plans.diff import diff, diff_lines
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
+from planbus.runs.tasks import step_id_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
 from planbus_schemas.plans import Plan, Step
@@ -49,7 +50,7 @@ def story_of(run_id: str, records: Iterable[e.Record], *, everything: bool) -> l
                 troubled.add(event.step)
             if not everything and _is_routine(event, troubled):
                 continue
-            root, how = step and step.partition("[")[0], getattr(event, "how", None)
+            root, how = step and step_id_of(step), getattr(event, "how", None)
             group = type(event), root, rule, how, run.version
             if isinstance(event, e.StepReused):
                 group = type(event), None, None, None, 0

@@ -22,7 +22,7 @@ from planbus.plans.references import (
 )
 from planbus.plans.secrets import Lookup, Mask
 from planbus.runs.state import Run
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import Task, step_id_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind, StepStatus
 from planbus_schemas.intents import State
@@ -143,13 +143,13 @@ def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
         learner.input(state.input, list(state.tools.values()))
         steps = {step.id: step for step in (*state.earlier, *(state.plan.steps if state.plan else ()))}
         for key, value in (*state.results.items(), *state.unexpected.items()):
-            if step := steps.get(key.partition("[")[0]):
+            if step := steps.get(step_id_of(key)):
                 is_list = step.for_each is not None and key == step.id and isinstance(value, list)
                 for tool in _tools_of(step):
                     for each in value if is_list else [value]:
                         learner.result(tool, each)
         for key, args in state.corrections.items():
-            for tool in _tools_of(step) if (step := steps.get(key.partition("[")[0])) else ():
+            for tool in _tools_of(step) if (step := steps.get(step_id_of(key))) else ():
                 learner.call({"tool": tool, "args": references.literal(args)}, state.results.__getitem__)
         plans = msgspec.to_builtins([state.plan, {"steps": state.earlier}])
         for plan in (*plans, (state.rejected or {}).get("plan")):

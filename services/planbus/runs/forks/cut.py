@@ -17,7 +17,7 @@ from planbus.plans.references import INPUT, dependencies, references_in
 from planbus.runs.apply import apply, replay
 from planbus.runs.side_effects import side_effects
 from planbus.runs.state import Run
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import Task, step_id_of
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind, Reason, StepStatus
@@ -102,7 +102,7 @@ def _valid_events(records: Sequence[e.Record], then: Run, submission: Submit, ma
     kept |= {f"{event.step}[{index}]" for event in made.reused for index in event.items}
     steps = _listed(made.plan)
     had = {key for key, task in then.tasks.items() if task.tolerated or task.status in _FINISHED}
-    return _before_planning_from(records, {key for key in had - kept if key.partition("[")[0] in steps})
+    return _before_planning_from(records, {key for key in had - kept if step_id_of(key) in steps})
 
 
 def _listed(plan: Plan | None) -> dict[str, Step]:
@@ -137,7 +137,7 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
         conversation=[*(submission.messages if then.submission.thread else ()), *then.planning.conversation],
         answers=then.planning.answers,
         checkpoints=then.planning.checkpoints[: then.planning.checkpoints_accepted],
-        unseen=[trigger for trigger in unseen if (trigger.step or "").partition("[")[0] in whole],
+        unseen=[trigger for trigger in unseen if step_id_of(trigger.step or "") in whole],
     )
     open_ended = plan is None or (edited is None and then.version < source.version)
     return Cut(then.version, forked, reused, plan, open_ended)
@@ -146,7 +146,7 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
 def _check_before(fork: Fork, steps: Mapping[str, Step], then: Run) -> None:
     if fork.before is None or fork.before in steps or fork.before in then.listed:
         return
-    if not (fork.before in then.tasks and fork.before.partition("[")[0] in steps):
+    if not (fork.before in then.tasks and step_id_of(fork.before) in steps):
         fix = suggest(fork.before, steps) or (f" Its steps are {listing(steps)}." if steps else "")
         raise BadInput(f'Run "{fork.run_id}" has no step {preview(fork.before)} to fork before.{fix}')
 

@@ -11,7 +11,7 @@ from planbus.runs.forks.cut import Cut
 from planbus.runs.past import PastSteps
 from planbus.runs.side_effects import call_digest, name_of
 from planbus.runs.state import Run
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import Task, step_id_of
 from planbus_schemas import events as e
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import ForkPreview, SideEffect
@@ -55,7 +55,7 @@ def preview_of(made: Cut, submission: Submit) -> ForkPreview:
     marks = {each for step in to_run for each in _marks(run, step)}
 
     def repeated(effect: SideEffect) -> bool:
-        by_name = made.open_ended or effect.step.partition("[")[0] in names or effect.pool in marks
+        by_name = made.open_ended or step_id_of(effect.step) in names or effect.pool in marks
         same_call = not marks.isdisjoint((effect.digest, *effect.within))
         return same_call or (by_name and effect.step not in reused)
 
