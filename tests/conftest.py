@@ -2,10 +2,15 @@ import os
 import secrets
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 import planbus
 from support.servers import Server
 from support.services import Services
+
+# A busy machine must not fail a test.
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
 
 
 @pytest.fixture(autouse=True)

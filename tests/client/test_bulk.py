@@ -154,7 +154,7 @@ async def test_runs_that_failed_before_they_had_a_plan(client, monkeypatch):
             result = await client.retry(**ACME)
             goal, given, planned = await answers(client, result)
     assert (goal, given, planned["steps"][0]["id"], late.did) == ("seen", "paid", "pay", ["charge 7"])
-    assert ids(result.skipped) == ["malformed"] and "Submit the plan again" in result.skipped[0].note
+    assert ids(result.skipped) == ["malformed"] and "Submit a corrected one" in result.skipped[0].note
 
 
 async def test_a_child_is_retried_through_its_top_run_and_a_threads_run_is_not(client):

@@ -11,7 +11,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False,
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=8)
 
 
-@settings(max_examples=40, deadline=None, database=None)
+@settings(max_examples=40, database=None)
 @given(VALUES)
 @example({"k" * 2000: {"é" * 600: ["a\n  b\n\n# c\n", "a\n\n", "\U000e0041", "./a", ".5", "a:"]}})
 def test_any_value_reads_back_as_it_was(tmp_path_factory, value):

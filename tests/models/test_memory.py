@@ -25,7 +25,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40, derandomize=True)
 @given(VALUES, st.integers(3, 600))
 @pytest.mark.slow
 def test_a_preview_fits_its_budget_and_is_the_value_itself_where_that_fits(value, budget):

@@ -158,7 +158,7 @@ ANY_JSON = st.recursive(
 )
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=100, derandomize=True)
 @given(
     st.dictionaries(WORDS, ANY_JSON, max_size=4), st.sampled_from(["t", "plan", "ask_user", "view_result"])
 )

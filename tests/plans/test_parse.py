@@ -142,7 +142,7 @@ noise = st.dictionaries(st.sampled_from([*Step.__struct_fields__, "name"]), valu
 steps = st.builds(dict.__or__, sound_steps, noise)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, max_examples=300)
 @given(st.fixed_dictionaries({"steps": st.lists(steps | values, max_size=3), "answer": values}) | values)
 def test_any_data_gives_a_plan_or_printable_problems(data):
     plan, problems = parse_plan(data, Limits())

@@ -88,7 +88,7 @@ def test_dependencies_come_from_every_part_of_a_step():
     assert dependencies(step) == ["a", "b", "c", "d", "e"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(derandomize=True, max_examples=200)
 @given(json_values)
 @example("$$${")
 @example("$${a}$")
@@ -97,7 +97,7 @@ def test_a_literal_resolves_to_itself(value):
     assert roots(literal(value)) == []
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, max_examples=300)
 @given(tricky | st.text())
 def test_any_text_resolves_or_is_a_printable_bad_reference(text):
     try:

@@ -146,7 +146,7 @@ def schema_for(draw, value):
     return {"type": draw(st.sampled_from([name for name in types if fits({"type": name}, value)]))}
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, max_examples=300)
 @given(st.data(), values, st.lists(st.sampled_from([".p", ".q", "[0]", "[1]", "[-1]"]), max_size=2))
 @pytest.mark.slow
 def test_a_plan_that_some_result_lets_run_is_never_rejected(data, value, path):

@@ -29,7 +29,7 @@ from planbus_bus.transport.api import Stored
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 
-seeded = settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck))
+seeded = settings(derandomize=True, max_examples=40, suppress_health_check=list(HealthCheck))
 TEXT = st.sampled_from(["", "r", "a.b *>", 'é\x00"\\', "[{", "${a}", "spilled"])
 NUMBERS = st.sampled_from([0, 1, -1, 2**63, 10**30])
 VALUES = st.recursive(

@@ -83,7 +83,7 @@ def test_a_preview_reads_only_what_it_shows():
     assert "hunt" not in shown
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60, derandomize=True)
 @given(st.text(st.characters(codec="utf-8"), max_size=90), st.integers(8, 120))
 def test_a_secret_is_hidden_however_it_is_escaped_or_cut(middle, limit):
     secret = f"zqjx{middle}zqjx"

@@ -51,7 +51,7 @@ def test_escapes_may_be_nested_and_the_text_around_them_stays(outer):
         assert holding(SECRET).text(f"a%20\\n&lt; {form} \\u00e9 {form}") == "a%20\\n&lt; *** \\u00e9 ***"
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150, derandomize=True)
 @given(
     st.text(st.characters(codec="utf-8") | st.sampled_from("\\%&;#'\"nux41 +\n"), max_size=30),
     st.lists(st.sampled_from(list(ESCAPES)), max_size=3),

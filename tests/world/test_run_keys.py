@@ -155,7 +155,7 @@ async def test_only_the_runs_own_key_ends_a_wait_for_a_hidden_one(client):
         await eventually(waits)
         log = await TimelineReader.load(run._bus.log, run.id)
         delay = explain({run.id: log.timeline}, run.id, log.records[-1].at + 3600).delay
-        assert "that its `world` names" in " ".join(delay.evidence)
+        assert "Only the run's own key can end the wait" in " ".join(delay.evidence)
         await client.world.put("globex/a", "later")
         await run.world.put("globex/a", "mine")
         assert await answer(run) == "mine"
