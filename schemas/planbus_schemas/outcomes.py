@@ -199,6 +199,10 @@ class Report(Outcome, kw_only=True):
     retried_as: str | None = None
 
 
+#: A summary has only this many characters of its run's goal.
+LISTED_GOAL_LENGTH = 200
+
+
 class Summary(Struct, kw_only=True):
     """One line of the list of runs. Its status comes from the run log when the list is read."""
 

@@ -46,6 +46,15 @@ def test_no_part_of_a_secret_is_found_or_shown(api, word):
     api.post(f"{at(run)}/cancel")
 
 
+def test_a_listed_goal_that_ends_early_in_a_secret_shows_none_of_it(api, word):
+    secret = unique("hunter2-the-password-")
+    login = step("in", "login", {"password": secret})
+    api.asked(run := api.start(login, goal=f"{word:.<190}{secret}"))
+    [row] = api.get("v1/runs", text=word)["runs"]
+    api.post(f"{at(run)}/cancel")
+    assert row["goal"] == f"{word:.<190}***"
+
+
 def test_blank_text_is_no_filter_and_an_empty_only_is_no_run(api, word):
     api.until(api.start(FAIL, goal=word), "failed")
     for action in "cancel", "retry", "delete":

@@ -14,7 +14,7 @@ from planbus_bus.stores.runlog import RunLog, record_fields
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.events import Record
 from planbus_schemas.messages import Envelope, Submit
-from planbus_schemas.outcomes import Summary
+from planbus_schemas.outcomes import LISTED_GOAL_LENGTH, Summary
 
 _LISTED_FIELDS = ("app", "goal", "parent", "principal", "retry_of")
 _UNREADABLE = (*DECODE_ERRORS, MalformedMessage, UnsupportedVersion, LookupError, TypeError, AttributeError)
@@ -26,7 +26,7 @@ def summarize(submission: Submit, run_id: str, trace_id: str, started_at: float 
         run_id=run_id,
         trace_id=trace_id,
         app=submission.app,
-        goal=submission.goal and submission.goal[:200],
+        goal=submission.goal and submission.goal[:LISTED_GOAL_LENGTH],
         started_at=started_at,
         parent=submission.parent.run_id if submission.parent else None,
         principal=submission.principal,

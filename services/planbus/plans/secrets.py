@@ -11,6 +11,7 @@ from planbus.common.json_values import compact, is_scalar, members_in
 from planbus.common.jsonschema.marks import Place, has_marks, marked_values
 from planbus.common.redact import Redactor
 from planbus.plans.references import BadReference, Reference, parts, resolve, resolve_part, whole_reference
+from planbus_schemas.outcomes import LISTED_GOAL_LENGTH
 
 #: Gives the value of a reference's root, or raises KeyError.
 Lookup = Callable[[str], Any]
@@ -103,6 +104,10 @@ class Mask(Redactor):
             elif is_scalar(value):
                 self.include(value)
         return known
+
+    def listed_goal(self, goal: str) -> str:
+        """A summary's goal is cut with no ellipsis, without which a secret's first characters would stay."""
+        return self.text(goal) if len(goal) < LISTED_GOAL_LENGTH else self.text(f"{goal}…").removesuffix("…")
 
     def preview(self, value: Any, limit: int) -> str:
         """The start of a value as JSON. The work depends on `limit`, and not on the value's size."""

@@ -116,7 +116,7 @@ class RunSecrets:
                 raise KeyError(root)
             return SKIPPED if task.skipped else task.value
 
-        learner = _Learner(self._mask, tools, run.app)
+        learner = _Learner(self._mask, tools, run.app, hides_unknown=self._inputs_suspect)
         learner.input(run.submission.input, [spec for spec in tools.values() if spec.app == run.app])
         if self._inputs_suspect and learner.secret_names():
             # The rejected plan is wrong, or not in the log, so any input may be for a secret argument.
@@ -247,8 +247,9 @@ def _calls_of(plan: Any) -> Iterator[dict[str, Any]]:
 
 
 class _Learner:
-    def __init__(self, mask: Mask, tools: Tools, app: str) -> None:
-        self.mask, self.tools, self._app = mask, tools, app
+    def __init__(self, mask: Mask, tools: Tools, app: str, *, hides_unknown: bool = False) -> None:
+        """With `hides_unknown`, any unknown argument of a tool that takes a secret is taken for that one."""
+        self.mask, self.tools, self._app, self._hides_unknown = mask, tools, app, hides_unknown
         self._secret_names: set[str] | None = None
 
     def _spec(self, tool: str) -> ToolSpec | None:
@@ -301,7 +302,8 @@ class _Learner:
         if not _marked.get(spec.args):
             return None
         unknown = args.keys() - _arguments.get(spec.args) if isinstance(args, dict) else ()
-        if misspelt := [name for name in unknown if suggest(str(name), _names.get(spec.args))]:
+        secrets = _names.get(spec.args)
+        if misspelt := [name for name in unknown if self._hides_unknown or suggest(str(name), secrets)]:
             properties = spec.args.get("properties", {}) | dict.fromkeys(misspelt, _SECRET)
             return spec.args | {"properties": properties}
         return spec.args

@@ -33,6 +33,7 @@ def runs(server: ConnectionOptions, where: RunFilter, limit: int, *, json: bool)
         for run in found:
             if has_secrets and run.goal:
                 await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
+                run.goal = display.process_mask().listed_goal(run.goal)
         return found
 
     found = server.execute(read)

@@ -114,7 +114,7 @@ async def list_runs(
             return None
         if (run.goal or run.principal) and any_secrets:
             mask = await backend.masks.of(run.run_id)
-            run.goal, run.principal = run.goal and mask.text(run.goal), mask.value(run.principal)
+            run.goal, run.principal = run.goal and mask.listed_goal(run.goal), mask.value(run.principal)
         details = await backend.search.details(run)
         return ListedRun(
             **msgspec.structs.asdict(run),

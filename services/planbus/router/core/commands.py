@@ -31,7 +31,7 @@ from planbus_schemas.messages import (
     Reply,
     Verdict,
 )
-from planbus_schemas.outcomes import Outcome, Question, Summary
+from planbus_schemas.outcomes import LISTED_GOAL_LENGTH, Outcome, Question, Summary
 from planbus_schemas.plans import Limits
 
 
@@ -324,7 +324,7 @@ def summary_of(run: Run) -> Summary:
         run_id=run.id,
         trace_id=run.trace_id,
         app=run.app,
-        goal=run.goal and run.goal[:200],
+        goal=run.goal and run.goal[:LISTED_GOAL_LENGTH],
         started_at=run.started_at,
         parent=run.submission.parent.run_id if run.submission.parent else None,
         principal=run.submission.principal,
