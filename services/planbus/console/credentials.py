@@ -1,4 +1,4 @@
-"""Finds whose a bearer token is: the console's own, a named one, or a JWT."""
+"""Finds whose a bearer token is: the operator's, a named one, or a JWT."""
 
 import time
 from typing import TYPE_CHECKING

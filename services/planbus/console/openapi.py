@@ -12,12 +12,15 @@ from planbus.console.api import (
     agents,
     bulk,
     chat,
+    forks,
     operations,
     policies,
     questions,
+    responses,
     runs,
     steering,
     steps,
+    submissions,
     threads,
     timeline,
     triggers,
@@ -33,8 +36,10 @@ ROUTES = Routes(
     for module in (
         runs,
         steering,
+        forks,
         threads,
         questions,
+        responses,
         bulk,
         world,
         writes,
@@ -45,6 +50,7 @@ ROUTES = Routes(
         chat,
         policies,
         steps,
+        submissions,
         timeline,
     )
     for route in module.routes
@@ -99,9 +105,9 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         success |= content(route.result)
     if route.versioned:
         success["headers"] = _ETAG
-    responses = {str(route.status): success, "default": {"description": "Refused.", **content(Refusal)}}
+    answers = {str(route.status): success, "default": {"description": "Refused.", **content(Refusal)}}
     if any(each.name == "if_match" for each in route.parameters):
-        responses["412"] = {"description": "The condition is false.", "headers": _ETAG, **content(Refusal)}
+        answers["412"] = {"description": "The condition is false.", "headers": _ETAG, **content(Refusal)}
     operation = {
         "operationId": route.operation_id,
         "tags": ["page" if route.path.startswith(PAGE) else "v1"],
@@ -110,7 +116,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         "security": [{"token": [role]} for role in route.access.roles],
         "parameters": [_parameter(each, schemas[each.type]) for each in route.parameters],
         "requestBody": route.body and content(route.body) | ({"required": True} if route.body is Any else {}),
-        "responses": responses,
+        "responses": answers,
     }
     return {name: value for name, value in operation.items() if value}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from planbus.common.json_values import compact
 from planbus.console.run_cache import Masks
 from planbus.gateways.reach import origin_of
-from planbus.triggers.firings import CAUSE
+from planbus.triggers.firings import trigger_of
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Post, Submit
 from planbus_schemas.outcomes import Summary
@@ -55,7 +55,7 @@ class RunSearch:
             return known
         if (origin := await origin_of(self._bus, run.run_id)) is None:
             return Details(goal=run.goal or "")
-        details = _details_of(run.run_id, origin)
+        details = _details_of(run, origin)
         if run.started_at is not None:
             self._cache[key] = details
             if len(self._cache) > _MAX_CACHED:
@@ -77,16 +77,13 @@ class RunSearch:
         return _match(words, goal, input, len(run.goal or ""))
 
 
-def _details_of(run_id: str, origin: Submit | Post) -> Details:
+def _details_of(run: Summary, origin: Submit | Post) -> Details:
     goal, input = _start(_goal_of(origin)), _flat(origin.input)
     if isinstance(origin, Post):
         return Details(goal=goal, input=input)
-    name = cause.get("name") if isinstance(cause := origin.input.get(CAUSE), dict) else None
-    # Anyone may give an input of that name, but a firing's id also says whose it is.
-    trigger = name if isinstance(name, str) and run_id.startswith(f"{origin.app}:{name}@") else None
     source = origin.fork.run_id if origin.fork else None
     thread = origin.thread.id if origin.thread else None
-    return Details(source, thread, trigger, goal, input)
+    return Details(source, thread, trigger_of(run.run_id, run.trace_id, origin), goal, input)
 
 
 def _goal_of(origin: Submit | Post) -> str:

@@ -30,7 +30,7 @@ class Caller:
 
     @classmethod
     def unnamed(cls, principal: Mapping[str, Any] | None = None) -> "Caller":
-        """One that may do everything, in any name: it has the console's own token, or is the operator."""
+        """One that may do everything, in any name: the operator, with their token or without."""
         return cls(Identity(name=None, roles=("admin",), principal=dict(principal or {})))
 
     def signer(self, stated: str | None, default: str = "console") -> str:

@@ -123,3 +123,11 @@ def envelope_of(trigger: RunTrigger, state: TriggerState, firing: Firing) -> Env
     name = f"{firing.run_id}-{state.nonce}"
     trace_id = trace_id_for(name, firing.depth + 1)
     return wrap(submission, id=name, sender=_ROUTER, to=_ROUTER, trace_id=trace_id, run_id=firing.run_id)
+
+
+def trigger_of(run_id: str, trace_id: str, submission: Submit) -> str | None:
+    """The name of the trigger that started a run. Its copies, forks and children may have the same input."""
+    cause = submission.input.get(CAUSE)
+    name = cause.get("name") if isinstance(cause, dict) else None
+    is_firing = run_id.startswith(f"{submission.app}:{name}@") and depth_of(trace_id)
+    return name if is_firing and not (submission.fork or submission.parent) else None

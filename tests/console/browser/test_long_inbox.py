@@ -48,7 +48,8 @@ def test_a_link_leads_to_the_102nd_of_103_and_on_from_there(page, visit, fill):
     expect(value(page)).to_have_text("102")
     expect(page.locator(".entry[aria-current]")).to_be_in_viewport()
     for following in "103", "1":
-        button(page, "Approve").click()
+        # Its middle is so near to the link that a quick click there counts as the second of a double click.
+        button(page, "Approve").click(position={"x": 5, "y": 5})
         link(page, "Next question").click()
         expect(value(page)).to_have_text(following)
 
@@ -81,8 +82,26 @@ def test_the_inbox_is_filtered_by_tenant_app_and_tool(page, visit, api, fill):
         page.get_by_role("combobox", name=name).fill(text)
         expect(page.locator(".entry p.id")).to_have_text(left)
         expect(page.get_by_text("No open question matches")).to_have_count(int(not left))
+    button(page, "Deny").click()
+    expect(page.locator(".onward")).to_have_text("No other question matches.")
     page.get_by_role("combobox", name="App").fill("no such*")
     expect(page.get_by_text("This filter cannot be used")).to_be_visible()
+
+
+def test_a_filtered_inbox_speaks_only_of_what_it_has_looked_through(page, visit, api):
+    many = step("pay", "send", {"value": "${item}"}, for_each=list(range(250)))
+    runs = [api.start(many) for _ in range(4)]
+    try:
+        until(lambda: api.get("page/deployment")["questions"] == 1000)
+        api.asked(api.start(step("a", "wire", {"usd": 3})))
+        visit("inbox", tool="wire")
+        expect(page.locator(".empty strong")).to_have_text("Nothing matches among these questions")
+        link(page, "Later questions").click()
+        expect(value(page)).to_have_text("3")
+    finally:
+        for each in runs:
+            api.post(f"{at(each)}/cancel")
+            api.until(each, "cancelled")
 
 
 def test_a_filter_does_not_widen_what_a_tenant_sees(api, fill):

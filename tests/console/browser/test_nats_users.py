@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from console.harness import APP, TOKEN, Api, link_of, step
+from console.harness import APP, TOKEN, Api, at, link_of, step
 from support.secured import secured
 from support.services import Services
 
@@ -81,3 +81,14 @@ def test_the_page_offers_only_what_the_consoles_key_allows(stranger, api, key, c
         page.get_by_role("link", name="Next question").click()
         expect(page.locator("article")).to_contain_text("lacks the role client or approver")
     assert refused == []
+
+
+def test_a_thread_is_read_only_where_the_consoles_key_cannot_send(stranger, api, key, consoles):
+    run = consoles["admin"].post(f"v1/threads/{key}/messages", 202, app="desk", text="child: hi")["run_id"]
+    consoles["admin"].asked(run)
+    stranger.goto(f"{api.link}#token={TOKEN}")
+    stranger.get_by_role("link", name=key, exact=True).click()
+    expect(stranger.get_by_text("This console's NATS user lacks the role client.")).to_be_visible()
+    expect(button(stranger, "Send")).to_have_count(0)
+    consoles["admin"].post(f"{at(run)}/cancel")
+    consoles["admin"].until(run, "cancelled")

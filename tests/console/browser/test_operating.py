@@ -48,7 +48,11 @@ def test_firing_again_after_a_lost_reply_starts_no_second_run(page, visit, api, 
     held = hold("/fire$")
     button(page, "Fire").click()
     held.lose()
-    expect(page.get_by_role("dialog")).to_contain_text("does not answer")
+    expect(page.get_by_role("dialog")).to_contain_text("The run may have started")
+    button(page, "Close").click()
+    button(page, "Discard").click()
+    button(trigger(page, "shop:intake"), "Fire…").click()
+    expect(page.get_by_role("dialog")).to_contain_text("The last firing from this page got no reply")
     button(page, "Fire").click()
     expect(page.locator("#lasting")).to_contain_text("has started")
     [run] = api.get("v1/runs", text="shop:intake")["runs"]

@@ -31,7 +31,7 @@ def api(own_server):
 
 
 def test_pages_say_so_keep_what_they_had_and_recover(page, browser, api, own_server):
-    """One outage for both kinds of token, of which only the console's own can be checked without NATS."""
+    """One outage for both kinds of token, of which only the operator's can be checked without NATS."""
     api.until(api.start(step("a", "echo"), goal="Finished before"), "succeeded")
     api.asked(run := api.start(step("pay", "send"), goal="Asked before"))
     inbox = browser.new_page()

@@ -83,7 +83,8 @@ def test_a_rejected_plan_is_shown_and_can_be_corrected(page, visit, api):
 
 def test_a_rejected_plan_keeps_its_secrets(page, visit, api):
     steps = step("a", "login", {"password": "hunter2-written"}), step("b", "login", {"pw": "${input.pw}"})
-    api.until(run := api.start(*steps, input={"pw": "hunter2-given"}), "failed")
+    misnamed = step("c", "login", {"pw": "hunter2-misnamed"})
+    api.until(run := api.start(*steps, misnamed, input={"pw": "hunter2-given"}), "failed")
     visit("run", id=run)
     expect(page.locator("pre", has_text="tool: login")).to_contain_text("***")
     expect(page.locator("main")).not_to_contain_text("hunter2")
@@ -123,6 +124,17 @@ def test_a_failed_run_is_retried_once_and_then_deleted(page, visit, api):
     expect(page.get_by_role("heading", name="Runs")).to_be_visible()
     visit("run", id=run)
     expect(page.locator("main")).to_contain_text("was deleted")
+
+
+def test_a_user_is_offered_no_fork_of_a_namesakes_run_in_another_tenant(stranger, api):
+    api.until(run := api.start(step("a", "echo"), principal={"user": "ada", "tenant": "acme"}), "succeeded")
+    user = signed_in(api, "ada", "client")
+    assert "another principal" in user.post(f"{at(run)}/fork", 403)
+    stranger.goto(f"{api.link}#token={user.token}")
+    expect(stranger.get_by_role("heading", name="Runs")).to_be_visible()
+    stranger.goto(f"{api.link}#/run?{urlencode({'id': run})}")
+    expect(button(stranger, "New run like this…")).to_be_visible()
+    expect(button(stranger, "Fork…")).to_have_count(0)
 
 
 @pytest.mark.parametrize(("role", "offered"), [("client", []), ("admin", ["Retry…", "Delete…"])])

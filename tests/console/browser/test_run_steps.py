@@ -215,6 +215,8 @@ def test_a_corrected_call_shows_what_was_planned_and_what_was_approved(page, vis
 def test_a_run_leads_to_its_trigger_and_a_copy_of_it_does_not(page, visit, api, start):
     api.request("put", "v1/world/fact", 200, params={"key": "stock/bolts"}, json=3)
     [fired] = until(lambda: api.get("v1/runs", text="workshop:restock")["runs"])
+    visit("runs", text="workshop:restock")
+    expect(page.locator(".origin")).to_have_text(["trigger restock"])
     visit("run", id=fired["run_id"])
     expect(page.locator(".meta").get_by_role("link", name="restock")).to_have_attribute("href", "#/triggers")
     copy = start(step("a", "echo"), input=api.get(at(fired["run_id"], "page"))["input"]["value"])

@@ -29,16 +29,18 @@ def query(page):
 
 def test_search_takes_words_in_any_order_and_looks_in_inputs(page, api, word):
     api.start(ECHO, goal=f"Refund order 17 for {word}")
-    api.until(api.start(ECHO, goal=f"Ship to {word}", input={"order": 18, "city": "Zürich"}), "succeeded")
+    ship = api.start(ECHO, goal=f"Ship to {word}", input={"order": 18, "city": "Zürich"})
+    trace = api.until(ship, "succeeded")["trace_id"]
     for text, found in [
         (f"{word} order 17 ", ["Refund"]),
         (f"zürich  {word}", ["Ship"]),
+        (f"{word} {trace[:12]}", []),
+        (trace, ["Ship"]),
         (f"17 {word} REFUND", ["Refund"]),
         (f"{word} order 18", ["Ship"]),
     ]:
         page.get_by_role("searchbox").first.fill(text)
-        expect(rows(page)).to_contain_text(found)
-        expect(rows(page)).to_have_count(1)
+        expect(rows(page)).to_have_text([re.compile(f"^{each}") for each in found])
     expect(page.locator("td.goal small")).to_contain_text("order: 18")
 
 
@@ -79,11 +81,10 @@ def test_a_row_says_what_started_its_run_also_on_a_phone(page, visit, api, word)
     api.until(api.post(f"{at(source)}/fork")["run_id"], "failed")
     api.until(api.post(f"{at(source)}/retry")["retried_as"], "failed")
     api.asked(api.post(f"v1/threads/{word}/messages", app="desk", text=f"child: {word}")["run_id"])
-    fired = {"trigger": {"name": "digest"}}
-    api.start(ECHO, goal=word, input=fired)
-    api.start(ECHO, goal=word, input=fired, run_id=f"desk:digest@hand-{word}")
+    # Anyone can give a run the input and the id of a firing.
+    api.start(ECHO, goal=word, input={"trigger": {"name": "digest"}}, run_id=f"desk:digest@hand-{word}")
     visit("runs", text=word)
-    origins = ["trigger digest", f"thread {word}", f"retry of {source}", f"fork of {source}"]
+    origins = [f"thread {word}", f"retry of {source}", f"fork of {source}"]
     expect(page.locator(".origin")).to_have_text(origins)
     page.set_viewport_size({"width": 390, "height": 800})
     expect(page.locator("td.tenant").last).to_be_visible()

@@ -15,6 +15,12 @@ def test_a_thousand_items_are_one_node(page, visit, api):
     page.get_by_role("link", name="Next").click()
     page.get_by_role("link", name="each[25], succeeded").click()
     expect(page.locator(".panel .named")).to_have_text("value25")
+    for query, said in (
+        ({"items": "failed"}, "No item is in the state “failed”"),
+        ({"from": 1000}, "The list ends"),
+    ):
+        visit("run", id=run, step="each", **query)
+        expect(page.locator(".panel")).to_contain_text(said)
 
 
 def test_a_wide_plan_is_drawn_sideways_and_arrows_follow_it(page, visit, api):

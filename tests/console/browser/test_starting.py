@@ -119,7 +119,7 @@ def test_new_run_keeps_a_draft_and_is_empty_after_a_start(page, api, goal):
     page.keyboard.press("Escape")
 
     fill_new_run(page, goal)
-    page.get_by_text("Principal, limits, tools and id").click()
+    page.get_by_text("Principal, limits, tools, keys and id").click()
     field(page, "Run id").fill(named := secrets.token_hex(4))
     button(page, "Start").click()
     assert opened(page) == named
@@ -128,8 +128,10 @@ def test_new_run_keeps_a_draft_and_is_empty_after_a_start(page, api, goal):
     assert {each.input_value() for each in page.locator("dialog :is(textarea, input)").all()} == {""}
 
 
-def test_a_run_is_reused_on_purpose_with_its_bounds(page, visit, api, goal):
+@pytest.mark.parametrize("world", [{"read": ["t/*"]}, {}], ids=["some keys", "no key"])
+def test_a_run_is_reused_on_purpose_with_its_bounds(page, visit, api, goal, world):
     given = {"input": {"n": 2**63 + 1}, "principal": {"tenant": "t"}, "limits": {"usd": 2}, "tools": ["echo"]}
+    given["world"] = world
     api.until(source := api.start(plan=PLAN, goal=goal, **given), "succeeded")
     visit("run", id=source)
     button(page, "New run like this…").click()

@@ -39,7 +39,7 @@ class Deployment(Struct):
 async def get_identity(backend: Backend) -> Identity:
     """Get who is signed in: the token's name, its roles and what it reaches.
 
-    The console's own token has no name.
+    The operator's token has no name.
     """
     return backend.caller.identity
 

@@ -9,8 +9,8 @@ from planbus.client import bulk, retries
 from planbus.client.filters import ALL_RUNS, Filters, RunFilter, run_filter
 from planbus.client.listing import each_of, find_runs
 from planbus.console.access import ADMIN, APPROVER, CLIENT
-from planbus.console.api.questions import give_verdict
-from planbus.console.api.steering import Attribution, Name, masking_errors
+from planbus.console.api.responses import give_verdict
+from planbus.console.api.steering import Attribution, Name, Reason, masking_errors
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Routes
 from planbus.console.search import words_in
@@ -62,7 +62,7 @@ class Deleting(RunChoice, kw_only=True):
 
 
 class Cancelling(Deleting, kw_only=True):
-    reason: Annotated[str, Meta(max_length=10_000)] = ""
+    reason: Reason = ""
 
 
 class QuestionId(Struct, forbid_unknown_fields=True):

@@ -32,7 +32,6 @@ routes = Routes()
 _THREADS, _MESSAGES, _WAITING, _QUESTIONS = 50, 50, 20, 5
 # Bounds the work of one request where few runs are of threads.
 _MAX_SCANNED = 10_000
-_GOAL_LENGTH = 300
 
 
 class ListedThread(Struct, kw_only=True):
@@ -116,7 +115,7 @@ async def list_threads(backend: Backend, text: str = "", cursor: Position | None
         # A search must not be able to confirm a secret.
         if not has_words(run, principal := mask.value(run.principal)):
             return None
-        goal, user = mask.text(run.goal or "")[:_GOAL_LENGTH], _user_of(principal)
+        goal, user = mask.listed_goal(run.goal or ""), _user_of(principal)
         return ListedThread(
             id=thread, app=run.app, user=user, status=run.status, goal=goal, updated_at=updated_at
         )
@@ -158,6 +157,8 @@ def _next_post(backend: Backend, last: Post) -> Post:
     """
     caller = backend.caller
     CLIENT.require(caller.identity)
+    if not backend.bus.inbox.may_send("submit"):
+        raise NotGranted("This console's NATS user lacks the role client.")
     principal = last.principal if caller.identity.name is None else caller.identity.principal
     if owner_key(last.app, principal) != owner_key(last.app, last.principal):
         raise NotGranted("Only the user who began this thread can write to it.")

@@ -1,7 +1,7 @@
-"""The open questions of all runs, and the routes that approve, deny or answer them."""
+"""Reading questions: the open ones of all runs, or one with how it was closed."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import msgspec
@@ -9,35 +9,31 @@ from msgspec import Struct
 
 from planbus.client.filters import ALL_RUNS, RunFilter, run_filter
 from planbus.client.run_client import Poller, RunClient
-from planbus.common.json_values import compact
-from planbus.common.text import MASK, preview
-from planbus.console.access import ANSWERER, APPROVER, READER
+from planbus.common.text import preview
+from planbus.console.access import READER
 from planbus.console.api.question_context import Earlier, earlier_approval, hidden_arguments, result_uses
-from planbus.console.api.steering import Attribution, Name, masking_errors
 from planbus.console.backend import Backend
-from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked
+from planbus.console.routing import PAGE, STABLE, Limit, NotFound, Position, Routes, Sent, masked
 from planbus.console.run_cache import Asked, CachedRun
 from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
-from planbus.runs.questions import response_error
 from planbus.runs.state import Run
-from planbus.runs.verdicts import Approvers
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import QuestionKind
-from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
-from planbus_schemas.messages import Reply, Verdict
+from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Closing, Question
 from planbus_schemas.tools import ToolSpec, pool_of
 
 routes = Routes()
 
-_ONE = f"{STABLE}/runs/{{run}}/questions/{{question}}"
 _POLL_SECONDS, _STORING_SECONDS = 2.0, 0.02
 # How many questions of one run are taken from one read of its log.
 _BATCH_SIZE = 100
 # A page, or a read of one log, ends with the question that takes it past this size.
 _BATCH_BYTES = 8 << 20
+# Bounds the work of one request whose filter matches few questions, each of which may need a log read.
+_MAX_PASSED_OVER = 1000
 
 
 class OpenQuestion(Question, kw_only=True):
@@ -74,19 +70,6 @@ class QuestionState(Struct):
     args_schema: dict[str, Any] | None
     hidden: list[str]
     result_uses: list[str]
-
-
-class Approval(Attribution, kw_only=True):
-    """Entries of `args` replace the call's arguments of the same names."""
-
-    args: dict[str, Any] | None = None
-
-
-class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
-    """`value` has to fit the question's schema."""
-
-    value: Any
-    by: Name | None = None
 
 
 def opened(cached: CachedRun, question: Question) -> OpenQuestion:
@@ -169,12 +152,13 @@ async def list_questions(
 ) -> QuestionList:
     """List the open questions of all runs, oldest first.
 
-    A child run's question is listed once, under the run that a client submitted. A page of large
-    questions has fewer than `limit`. `tenant` and `app` are that run's, and `tool` is the one asked about.
+    A child run's question is listed once, under the run that a client submitted. `tenant` and `app` are
+    that run's, and `tool` is the one asked about. A page has fewer than `limit` if its questions are large,
+    or if its filter has passed over 1,000.
     """
     principal = None if tenant is None else {"tenant": tenant}
     where = backend.caller.narrowed(run_filter(principal=principal, app=app, tool=tool))
-    found, size = list[OpenQuestion](), 0
+    found, size, passed_over = list[OpenQuestion](), 0, 0
     async with aclosing(_open_questions(backend, cursor, where)) as entries:
         async for position, question in entries:
             if question and (len(found) == limit or size > _BATCH_BYTES):
@@ -182,6 +166,8 @@ async def list_questions(
             if question:
                 found.append(question)
                 size += len(msgspec.json.encode(question))
+            elif (tenant or app or tool) and (passed_over := passed_over + 1) == _MAX_PASSED_OVER:
+                return QuestionList(found, position)
     return QuestionList(found, None)
 
 
@@ -200,7 +186,7 @@ async def follow_questions(
             await poller.wait(_POLL_SECONDS, delay=_STORING_SECONDS)
 
 
-def _asked(cached: CachedRun, run_id: str, question: str) -> Asked:
+def require_asked(cached: CachedRun, run_id: str, question: str) -> Asked:
     if (asked := cached.asked.get(question)) is None:
         raise NotFound(
             f'Run "{run_id}" has no question {preview(question)}. {STABLE}/questions lists the open ones.'
@@ -213,14 +199,14 @@ async def get_question(backend: Backend, run: str, question: str) -> QuestionSta
     """Get a question, open or not, with who closed it and how."""
     uses = await _result_uses(backend, run, question)
     async with backend.open_run(run) as cached:
-        asked, _, event, _ = _asked(cached, run, question)
+        asked, _, event, _ = require_asked(cached, run, question)
         closed = None
         if event:
             closed = msgspec.convert(event, Closing, from_attributes=True)
             closed.value = Mask.of(asked.schema, event.value).value(event.value)
         later = (each.question for each in cached.asked.values() if each.previous == question)
         again = next((each.id for each in later if earlier_approval(cached, each)), None)
-        spec = _tool_of(backend, cached.run, asked)
+        spec = spec_of(backend, cached.run, asked)
         hidden = hidden_arguments(cached, asked, spec.args if spec else {})
         schema = spec.args if spec and backend.caller.identity.reaches_app(spec.app) else None
         # The rest has no value of the run's, and masking the schema could change what a form sends.
@@ -228,7 +214,7 @@ async def get_question(backend: Backend, run: str, question: str) -> QuestionSta
         return QuestionState(shown, closed, again, schema, hidden, uses)
 
 
-def _tool_of(backend: Backend, run: Run, question: Question) -> ToolSpec | None:
+def spec_of(backend: Backend, run: Run, question: Question) -> ToolSpec | None:
     pools = visible_pools(run.submission.private, backend.bus.registry.pools)
     return pools.get(pool_of(run.app, question.tool)) if question.tool else None
 
@@ -237,93 +223,10 @@ async def _result_uses(backend: Backend, run_id: str, name: str) -> list[str]:
     """In the run that made the call. Empty if that is a child run beyond the caller's reach."""
     with suppress(NotFound):
         async with backend.open_run(run_id) as cached:
-            question = _asked(cached, run_id, name).question
+            question = require_asked(cached, run_id, name).question
             if question.kind is not QuestionKind.UNKNOWN_OUTCOME:
                 return []
             if question.child is None:
                 return result_uses(cached.run, question)
         return await _result_uses(backend, question.child.run_id, question.child.question)
     return []
-
-
-@asynccontextmanager
-async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) -> AsyncIterator[RunClient]:
-    """An invalid response raises BadInput. A valid one that comes too late raises Conflict."""
-    client = await backend.find_run(run_id)
-    async with masking_errors(backend, run_id):
-        async with backend.open_run(client) as cached:
-            asked = _asked(cached, run_id, response.question)
-            if isinstance(response, Verdict) and response.args:
-                _refuse_stars(backend, cached, asked.question, response.args)
-        if asked.question.kind is QuestionKind.UNKNOWN_OUTCOME and backend.caller.identity.goals_only:
-            _require_approver(backend)
-        if why := response_error(asked.question, response):
-            raise BadInput(why)
-        try:
-            yield client
-        except BadInput as error:
-            raise _refusal(asked, response)(str(error)) from None
-
-
-def _refuse_stars(backend: Backend, cached: CachedRun, question: Question, args: dict[str, Any]) -> None:
-    """A caller that edits what it was shown would otherwise replace a secret with its mask."""
-    spec = _tool_of(backend, cached.run, question)
-    for name in hidden_arguments(cached, question, spec.args if spec else {}):
-        if MASK in compact(args.get(name)):
-            raise BadInput(
-                f"The argument {preview(name)} has {MASK} in place of a secret. "
-                "Put the secret there, or leave that argument out of the correction."
-            )
-
-
-def _require_approver(backend: Backend) -> None:
-    """Resolving an unknown outcome states a call's result, or has the call made again."""
-    if set(APPROVER.roles).isdisjoint(backend.caller.identity.roles):
-        raise NotGranted("A client for goals only may not resolve an unknown outcome. Ask an approver.")
-
-
-def _refusal(asked: Asked, response: Verdict | Reply) -> type[PlanbusError]:
-    if isinstance(response, Verdict) and response.approved and not asked.closed:
-        if Approvers(asked.question.approvers, asked.question.requester).refusal(response.by):
-            return NotGranted
-        if response.args:
-            return BadInput
-    return Conflict
-
-
-async def give_verdict(backend: Backend, run_id: str, verdict: Verdict) -> None:
-    async with _responding(backend, run_id, verdict) as client:
-        await client.approve_or_deny(
-            verdict.question,
-            approved=verdict.approved,
-            by=verdict.by,
-            reason=verdict.reason,
-            args=verdict.args,
-        )
-
-
-@routes.post(f"{_ONE}/approve", APPROVER, 204)
-async def approve(backend: Backend, run: str, question: str, body: Approval) -> None:
-    """Approve the calls of a question, with their exact arguments or with corrected ones.
-
-    The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
-    """
-    by = backend.caller.signer(body.by)
-    await give_verdict(
-        backend, run, Verdict(question=question, approved=True, by=by, reason=body.reason, args=body.args)
-    )
-
-
-@routes.post(f"{_ONE}/deny", APPROVER, 204)
-async def deny(backend: Backend, run: str, question: str, body: Attribution) -> None:
-    """Deny the calls of a question."""
-    by = backend.caller.signer(body.by)
-    await give_verdict(backend, run, Verdict(question=question, approved=False, by=by, reason=body.reason))
-
-
-@routes.post(f"{_ONE}/answer", ANSWERER, 204)
-async def answer(backend: Backend, run: str, question: str, body: NewAnswer) -> None:
-    """Answer a clarification, or resolve an unknown outcome."""
-    by = backend.caller.signer(body.by)
-    async with _responding(backend, run, Reply(question=question, value=body.value, by=by)) as client:
-        await client.answer(question, body.value, by=by)

@@ -31,8 +31,7 @@ from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
-from planbus.triggers.chains import depth_of
-from planbus.triggers.firings import CAUSE
+from planbus.triggers.firings import trigger_of
 from planbus_schemas.codes import Code, Effect, RunStatus, StepStatus
 from planbus_schemas.outcomes import Cost, RunError
 
@@ -155,7 +154,7 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
             retry_of=given.retry_of,
             retried_as=retries.get(run),
             thread=given.thread.id if given.thread else None,
-            trigger=_trigger_of(state),
+            trigger=trigger_of(run, state.trace_id, given),
             rejected=bool(error and error.code is Code.INVALID_PLAN and not state.planning.planned),
             input=shown(mask, given.input, whole=whole),
             principal=shown(mask, given.principal, whole=whole),
@@ -171,14 +170,6 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
             nodes=Nodes(backend, cached).graph(),
         )
         return masked(mask, overview)
-
-
-def _trigger_of(run: Run) -> str | None:
-    """A copy or a fork of a triggered run has the same input, and is no firing."""
-    cause = run.submission.input.get(CAUSE)
-    name = cause.get("name") if isinstance(cause, dict) else None
-    is_firing = run.id.startswith(f"{run.app}:{name}@") and depth_of(run.trace_id)
-    return name if is_firing and not (run.submission.fork or run.submission.parent) else None
 
 
 @routes.get(f"{PAGE}/runs/{{run}}/step", READER)

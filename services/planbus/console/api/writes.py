@@ -74,7 +74,7 @@ async def put_fact(
 
     `If-Match` takes the `ETag` of a read, or `*` if the key must exist. With `If-None-Match: *` it must not.
     A repeat with the same `Idempotency-Key` writes nothing, and gets the first answer. `idempotency_header`
-    names a header to use in its place. Only the console's own token may state a `by`.
+    names a header to use in its place. Only the operator's token may state a `by`.
     """
     if (idempotency_header or "").lower() in _CREDENTIALS:
         raise BadInput("`idempotency_header` is stored with the fact, so it cannot name a credential.")

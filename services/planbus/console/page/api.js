@@ -14,7 +14,7 @@ sessionStorage.setItem("planbus.signin", stored.get("signin"));
 
 /** This page's own copy, so that it never acts as someone who has signed in in another tab. */
 export let token = stored.get("token");
-/** Who is signed in, once `identify` has asked. The console's own token has no name. */
+/** Who is signed in, once `identify` has asked. The operator's token has no name. */
 export let me = null;
 let natsRoles;
 
@@ -51,6 +51,9 @@ export const queryOf = (fields) =>
 
 /** Whether an error is from an outage, so that the same request may succeed later. */
 export const isPassing = (error) => ["offline", "unavailable"].includes(error.code);
+
+/** Whether a request that ended in this error may have taken effect all the same. */
+export const mayHaveActed = (error) => isPassing(error) || error.code === "internal";
 
 const errorOf = ({ code, message }) => Object.assign(new Error(message), { code });
 

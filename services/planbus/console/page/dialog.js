@@ -1,6 +1,7 @@
 // Dialogs, their forms, and messages.
 
 import { h, show } from "./dom.js";
+import { refresh } from "./route.js";
 
 const [DOUBLE_TAP_MS, DOUBLE_TAP_PX] = [800, 24];
 let fading;
@@ -64,6 +65,10 @@ export function dialog(title, make, { keepsEdits = false } = {}) {
 export const labelled = (label, control, hint) =>
   h("label.field", h("span", label), control, hint && h("small", hint));
 
+export const optional = (label) => [label, h("span.soft", " (optional)")];
+
+export const reasonField = (input) => labelled(optional("Reason"), input);
+
 /** Whether there is just one thing to fill in and one button, so that Enter can only mean "send". */
 function isSimple(element) {
   const controls = [...element.querySelectorAll(":is(input, select, textarea, button:not(.link)):enabled")];
@@ -121,4 +126,18 @@ export function form(what, act, body, buttons) {
   const onclick = (event) => isSecond(event, element) && event.preventDefault();
   const element = h("form", { onsubmit, onkeydown }, body, refusal, h("footer", { onclick }, buttons));
   return element;
+}
+
+/**
+ * Asks before `act` makes a request. A late reply must not navigate, so `after` is given the reply and whether
+ * the dialog was still open.
+ */
+export function confirm(what, body, button, act, after) {
+  const send = async () => {
+    const [reply, wasOpen] = [await act(), element.open];
+    element.close();
+    refresh();
+    after(reply, wasOpen);
+  };
+  const element = dialog(`${what}?`, () => form(what, send, body, button));
 }

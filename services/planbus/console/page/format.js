@@ -43,3 +43,11 @@ export const some = (names, most = 12) =>
 export const toolName = (tool) => tool.replace(/^(.*):@run$/, "app $1");
 
 export const ended = (status) => ["succeeded", "failed", "cancelled"].includes(status);
+
+export const dated = (at) => new Date(at * 1000).toLocaleString();
+
+/** As a filter takes it. Empty if there is none. */
+export function tenantOf(principal) {
+  const tenant = principal?.tenant ?? "";
+  return typeof tenant === "string" ? tenant : JSON.stringify(tenant);
+}

@@ -3,10 +3,10 @@
 import { isConfined, may, me, signer, stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";
 import { h, show } from "./dom.js";
-import { relative, some } from "./format.js";
+import { some } from "./format.js";
 import { help } from "./keys.js";
 import { places } from "./menu.js";
-import { fields } from "./parts.js";
+import { fields, moment } from "./parts.js";
 import { pausedBy, pausedName } from "./pauses.js";
 import { link, refresh } from "./route.js";
 import { startRun } from "./views/start.js";
@@ -51,7 +51,7 @@ function navigation(view, waiting, redraw) {
   );
 }
 
-/** The console's own token has no name, so its button also tells where to set one. */
+/** The operator's token has no name, so its button also tells where to set one. */
 const userLabel = () =>
   me?.name
     ? [[me.name, me.tenant].filter(Boolean).join(" · "), h("span.unseen", " Settings")]
@@ -93,16 +93,11 @@ function pauseNotice(pauses) {
 
 const identity = (deployment) =>
   fields(
-    ["Name", me.name ?? "None: this is the console's own token"],
+    ["Name", me.name ?? "None: this is the operator's token"],
     ["Roles", me.roles.join(", ") + (me.goals_only ? ", for goals only" : "")],
     ["Tenant", me.tenant ?? "All"],
     ["Apps", me.apps ? me.apps.join(", ") || "None" : "All"],
-    [
-      "Expires",
-      me.expires_at
-        ? `${new Date(me.expires_at * 1000).toLocaleString()} (${relative(me.expires_at)})`
-        : "Never",
-    ],
+    ["Expires", moment(me.expires_at) || "Never"],
     ["Namespace", deployment?.namespace],
   );
 

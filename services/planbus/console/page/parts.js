@@ -3,7 +3,7 @@
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { amend, changed, isAmended, link } from "./route.js";
-import { number, relative, spaced } from "./format.js";
+import { dated, number, relative, spaced } from "./format.js";
 
 const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 0 0 0-12.5";
 // Each status has its own shape, so that no meaning depends on colour alone.
@@ -35,7 +35,9 @@ export const tag = (text, tone = "plain") => h("span.tag", { class: `is-${tone}`
 
 export const effect = (name) => name && tag(name, name);
 
-export const time = (at) => h("time", { title: new Date(at * 1000).toLocaleString() }, relative(at));
+export const time = (at) => h("time", { title: dated(at) }, relative(at));
+
+export const moment = (at) => at && [dated(at), h("span.soft", ` (${relative(at)})`)];
 
 export const runLink = (id, step) => h("a.id", { href: link("run", { id, step }) }, id);
 
@@ -102,6 +104,14 @@ export const copier = (what, text) =>
     icon("copy"),
   );
 
+/** A whole plan or policy. */
+export const documentBlock = (what, text) =>
+  h(
+    "div.block.tall",
+    copier(what, () => text),
+    h("pre", h("code", text)),
+  );
+
 /** A field bound to one parameter of the address. A change drops the parameters named in `stale`. */
 export function filter(route, name, label, stale = {}) {
   const oninput = ({ target }) => {
@@ -144,6 +154,8 @@ export const choices = (label, name, current, options, stale = {}) =>
       ),
     ),
   );
+
+export const offsetOf = (text) => Math.max(Number(text) || 0, 0);
 
 export function pager(name, offset, size, total) {
   const to = (text, start, possible) =>

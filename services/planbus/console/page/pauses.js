@@ -1,16 +1,15 @@
 // Paused tools and apps: how they read, and pausing and resuming them.
 
 import { may, post, remove, signer } from "./api.js";
-import { dialog, form, labelled, toast } from "./dialog.js";
+import { confirm, reasonField, toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { relative } from "./format.js";
 import { icon } from "./parts.js";
-import { refresh } from "./route.js";
 
 export const pausedName = ({ name }) => name.replace(/^(.*):\*$/, "all of app $1");
 
 export const pausedBy = ({ by, at, reason }) =>
-  `By ${by || "someone unnamed"}, ${relative(at)}${reason ? `: “${reason}”` : "."}`;
+  `By ${by || "someone unnamed"}, ${relative(at)}${reason ? `: “${reason}”` : ""}.`;
 
 export function pauseList(pauses) {
   const line = (pause) =>
@@ -36,48 +35,28 @@ export const pauseButton = (pool) =>
 function pause(name) {
   const reason = h("input", { type: "text", maxlength: 200, autofocus: true });
   const what = pausedName({ name });
-  dialog(`Pause ${what}?`, (close) =>
-    form(
-      `Pausing ${what}`,
-      async () => {
-        // If it was paused already, this is the earlier pause, with its author and reason.
-        const made = await post("v1/pauses", { name, reason: reason.value, by: signer() });
-        close();
-        toast(`Paused ${what}. ${pausedBy(made)}`);
-        refresh();
-      },
-      [
-        h("p", "This holds for every tenant. Running calls finish, and the rest wait until it is resumed."),
-        labelled(["Reason", h("span.soft", " (optional)")], reason),
-      ],
-      h("button.danger", "Pause"),
-    ),
+  const effect = "This holds for every tenant. Running calls finish, and the rest wait until it is resumed.";
+  confirm(
+    `Pause ${what}`,
+    [h("p", effect), reasonField(reason)],
+    h("button.danger", "Pause"),
+    () => post("v1/pauses", { name, reason: reason.value, by: signer() }),
+    // If it was paused already, this is the earlier pause, with its author and reason.
+    (made) => toast(`Paused ${what}. ${pausedBy(made)}`),
   );
 }
 
 function resume(pause, pauses) {
   const what = pausedName(pause);
   const wider = pauses.find((each) => each !== pause && each.name === appOf(pause.name));
-  dialog(`Resume ${what}?`, (close) =>
-    form(
-      `Resuming ${what}`,
-      async () => {
-        await remove("v1/pauses", { name: pause.name });
-        close();
-        toast(`Resumed ${what}.`);
-        refresh();
-      },
-      h(
-        "div.part",
-        h("p.soft", "Paused. ", pausedBy(pause)),
-        h(
-          "p",
-          wider
-            ? `Its calls will still wait, since ${pausedName(wider)} is paused.`
-            : "The calls that have waited start at once, unless another pause holds them.",
-        ),
-      ),
-      h("button.primary", "Resume"),
-    ),
+  const effect = wider
+    ? `Its calls will still wait, since ${pausedName(wider)} is paused.`
+    : "The calls that have waited start at once, unless another pause holds them.";
+  confirm(
+    `Resume ${what}`,
+    h("div.part", h("p.soft", "Paused. ", pausedBy(pause)), h("p", effect)),
+    h("button.primary", "Resume"),
+    () => remove("v1/pauses", { name: pause.name }),
+    () => toast(`Resumed ${what}.`),
   );
 }

@@ -10,7 +10,7 @@ import { effect, fields, runLink, section, tag, time } from "./parts.js";
 import { responseForm } from "./responses.js";
 import { changed, here, link, refresh } from "./route.js";
 import { code, named } from "./values.js";
-import { counted, toolName } from "./format.js";
+import { counted, dated, tenantOf, toolName } from "./format.js";
 
 const CONSEQUENCES = {
   read: "It only reads.",
@@ -36,10 +36,6 @@ export const isSent = (question) => sent.has(keyOf(question));
 export function markSent(question, told) {
   sent.set(keyOf(question), told);
   if (sent.size > MAX_SENT) sent.delete(sent.keys().next().value);
-}
-
-export function tenantOf({ principal: { tenant } }) {
-  return typeof tenant === "string" ? tenant : tenant != null && exactJson(tenant);
 }
 
 export function headline(question) {
@@ -145,7 +141,7 @@ export const signature = () =>
     "You sign as ",
     h("strong", me.name ?? signer() ?? "console"),
     ".",
-    !me.name && " Set the name in Settings.",
+    !me.name && " To change it, press that name in the top bar.",
   );
 
 const waitsFor = (question, roles) =>
@@ -211,7 +207,7 @@ export function details(question) {
     "div.question",
     earlierNote(question),
     fields(
-      ["Tenant", tenantOf(question)],
+      ["Tenant", tenantOf(question.principal)],
       question.text !== headline(question) && ["Question", question.text],
       ["Why", !question.text.includes(question.why) && question.why],
       ["Goal", question.goal],
@@ -225,7 +221,7 @@ export function details(question) {
       ["Asked by", question.child && ["child run ", runLink(question.child.run_id)]],
       ["For", Object.keys(principal).length > 0 && code(principal)],
       question.kind === "approval" && ["Approvers", approversOf(question)],
-      ["Expires", question.expires_at && new Date(question.expires_at * 1000).toLocaleString()],
+      ["Expires", question.expires_at && dated(question.expires_at)],
     ),
     subject(question),
   );

@@ -1,7 +1,7 @@
 // The forms that approve, deny or answer a question, and what has been typed into them.
 
 import { correction } from "./correction.js";
-import { form, labelled } from "./dialog.js";
+import { form, reasonField } from "./dialog.js";
 import { h, show } from "./dom.js";
 import { exactJson } from "./json.js";
 import { control, resolved, swappable, ticks } from "./schemaform.js";
@@ -52,8 +52,6 @@ export function responseForm(question, say, load) {
       : form(what, answer, draft.element, h("button.primary", "Answer")),
   );
 }
-
-export const reasonField = (input) => labelled(["Reason", h("span.soft", " (optional)")], input);
 
 function verdictControls({ tool, args }, load) {
   const reason = h("input", { type: "text" });

@@ -1,5 +1,6 @@
 // Controls drawn from a JSON Schema. The server checks the answer, so these only have to help.
 
+import { optional } from "./dialog.js";
 import { h, show } from "./dom.js";
 import { exactJson, isObject, parse, typed } from "./json.js";
 
@@ -97,7 +98,7 @@ export function control(given, root, name, required, depth = 0) {
   return { element: made.element, read };
 }
 
-const caption = ({ title, required }) => [title, !required && h("span.soft", " (optional)")];
+const caption = ({ title, required }) => (required ? title : optional(title));
 const hint = ({ schema }, ...more) => {
   const told = [schema.description, ...more].filter(Boolean).join(" ");
   return told && h("small", told);

@@ -1,34 +1,24 @@
 // The dialogs that cancel, retry and delete one run.
 
 import { get, post, remove, runPath, signer } from "../api.js";
-import { dialog, form, labelled, notify, toast } from "../dialog.js";
+import { confirm, notify, reasonField, toast } from "../dialog.js";
 import { h } from "../dom.js";
 import { runLink } from "../parts.js";
-import { go, refresh } from "../route.js";
+import { go } from "../route.js";
 import { ended } from "../format.js";
 
 const [LOOKS, PAUSE_MS] = [10, 200];
 
 export function cancelRun({ run_id: id }) {
   const reason = h("input", { type: "text", autofocus: true });
-  dialog("Cancel this run?", (close) =>
-    form(
-      `Cancelling run ${id}`,
-      async () => {
-        await post(`${runPath(id)}/cancel`, { reason: reason.value, by: signer() });
-        close();
-        refresh();
-        tellOutcome(id, await stopped(id));
-      },
-      [
-        h(
-          "p",
-          "No further step starts, and finished steps that have an undo are undone. A call that is under way may still take effect.",
-        ),
-        labelled(["Reason", h("span.soft", " (optional)")], reason),
-      ],
-      h("button.danger", "Cancel the run"),
-    ),
+  const effect =
+    "No further step starts, and finished steps that have an undo are undone. A call that is under way may still take effect.";
+  confirm(
+    `Cancel run ${id}`,
+    [h("p", effect), reasonField(reason)],
+    h("button.danger", "Cancel the run"),
+    () => post(`${runPath(id)}/cancel`, { reason: reason.value, by: signer() }),
+    async () => tellOutcome(id, await stopped(id)),
   );
 }
 
@@ -44,27 +34,22 @@ async function stopped(id) {
 
 function tellOutcome(id, run) {
   const say = (text) => notify("waiting", "Run ", runLink(id), text);
-  if (!run) say(" has not stopped yet. The cancellation is stored, and applies unless the run ends first.");
+  if (!run)
+    say(
+      " is not known to have stopped yet. The cancellation is stored, and applies unless the run ends first.",
+    );
   else if (!run.error) say(" had already succeeded, so nothing was cancelled or undone.");
   else if (run.error.code !== "cancelled") say(` had already failed, with ${run.error.code}.`);
   else toast(`Run ${id} ${run.stopping ? "is stopping" : "is cancelled"}.`);
 }
 
-/** `act` makes the request. A late reply never navigates, so `after` is told if the dialog is still open. */
-function confirm(title, text, button, act, after) {
-  const send = async () => {
-    const [reply, open] = [await act(), element.open];
-    element.close();
-    after(reply, open);
-    refresh();
-  };
-  const element = dialog(title, () => form(title, send, h("p", text), button));
-}
-
 export const retryRun = ({ run_id: id }) =>
   confirm(
-    `Retry run ${id}?`,
-    "A new run reuses the finished results and does the rest. A side effect that it would repeat needs a new approval.",
+    `Retry run ${id}`,
+    h(
+      "p",
+      "A new run reuses the finished results and does the rest. A side effect that it would repeat needs a new approval.",
+    ),
     h("button.primary", "Retry the run"),
     () => post(`${runPath(id)}/retry`),
     ({ retried_as: retry }, open) =>
@@ -73,8 +58,8 @@ export const retryRun = ({ run_id: id }) =>
 
 export const deleteRun = ({ run_id: id }) =>
   confirm(
-    `Delete run ${id}?`,
-    "Its log, its own keys and its child runs are removed for good. Nothing that it did is undone.",
+    `Delete run ${id}`,
+    h("p", "Its log, its own keys and its child runs are removed for good. Nothing that it did is undone."),
     h("button.danger", "Delete the run"),
     () => remove(runPath(id), { by: signer() }),
     (_, open) => {

@@ -131,7 +131,7 @@ const poolPanel = (pool, tool, agents) => [
   tool && [
     h("p.prose", tool.description),
     fields(
-      ["Repeatable", tool.idempotent ? "yes" : "no"],
+      ["Idempotent", tool.idempotent ? "yes" : "no"],
       ["Timeout", duration(tool.timeout)],
       ["Requires", tool.requires.join(", ")],
     ),

@@ -12,6 +12,8 @@ const LIMITS = [
   ["replans", "Replans", number],
 ];
 
+export const toneOfShare = (share) => (share >= 1 ? "failed" : share >= 0.8 ? "waiting" : "running");
+
 export function meter(label, share, text, tone) {
   const fill = h("i", { class: `is-${tone}`, style: { width: `${Math.min(share, 1) * 100}%` } });
   return [
@@ -30,8 +32,12 @@ export function budget({ used, limits }) {
         meter(label, null, [write(used[name]), h("span.soft", ", no limit")])
       );
     const share = limit ? used[name] / limit : Number(used[name] > 0);
-    const tone = share >= 1 ? "failed" : share >= 0.8 ? "waiting" : "running";
-    return meter(label, share, [write(used[name]), h("span.soft", ` of ${write(limit)}`)], tone);
+    return meter(
+      label,
+      share,
+      [write(used[name]), h("span.soft", ` of ${write(limit)}`)],
+      toneOfShare(share),
+    );
   };
   return h("dl.meters", LIMITS.map(line));
 }

@@ -1,12 +1,11 @@
 // Approves or denies many questions at once. The dialog shows each in full, and sends just those.
 
 import { post, signer } from "../api.js";
-import { dialog, form, notify } from "../dialog.js";
+import { dialog, form, notify, reasonField } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { counted } from "../format.js";
 import { problem, runLink } from "../parts.js";
 import { details, headline, markSent, signature } from "../question.js";
-import { reasonField } from "../responses.js";
 import { refresh } from "../route.js";
 
 export function reviewMany(questions) {

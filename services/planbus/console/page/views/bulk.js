@@ -1,8 +1,8 @@
 // Cancelling, retrying and deleting the runs that match the list's filters. A dry run names them first, and
 // the request that follows is confined to those.
 
-import { isPassing, may, post, signer } from "../api.js";
-import { dialog, form, labelled, notify } from "../dialog.js";
+import { may, mayHaveActed, post, signer } from "../api.js";
+import { dialog, form, notify, reasonField } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { fields, problem, runLink } from "../parts.js";
 import { refresh } from "../route.js";
@@ -55,7 +55,7 @@ async function propose(name, route, listed) {
   const element = dialog(`${verb} the runs that match`, () => h("div.batch", scope, body));
   const send = (more) => post(`v1/bulk/${name}`, { ...filtersOf(route), ...more });
   const act = async (only, more) => {
-    const result = await send({ only, ...more }).catch(mayHaveActed);
+    const result = await send({ only, ...more }).catch(withAdvice);
     refresh();
     if (!element.open)
       return notify(result.failed.length ? "failed" : "succeeded", `${verb}: ${tally(result)}.`);
@@ -73,8 +73,8 @@ async function propose(name, route, listed) {
   }
 }
 
-function mayHaveActed(error) {
-  if (isPassing(error) || ["overloaded", "internal"].includes(error.code))
+function withAdvice(error) {
+  if (mayHaveActed(error) || error.code === "overloaded")
     error.message += " Some of the runs may have been acted on. Sending this again is safe.";
   throw error;
 }
@@ -95,10 +95,7 @@ function confirmation(name, { done, skipped, failed }, goals, act) {
   return form(
     `${verb} ${counted(only.length, "run")}`,
     () => act(only, signed()),
-    [
-      h("div.groups", h("p", effect), groups),
-      name === "cancel" && labelled(["Reason", h("span.soft", " (optional)")], reason),
-    ],
+    [h("div.groups", h("p", effect), groups), name === "cancel" && reasonField(reason)],
     h(name === "retry" ? "button.primary" : "button.danger", `${verb} ${counted(only.length, "run")}`),
   );
 }

@@ -4,7 +4,7 @@ import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
 import { fields, runLink, section } from "../parts.js";
 import { link } from "../route.js";
-import { counted, duration, ended, priced, some } from "../format.js";
+import { counted, duration, ended, number, priced, some } from "../format.js";
 import { budget, meter } from "./budget.js";
 
 const FAILURE_EVENTS = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
@@ -84,7 +84,7 @@ function story(entries, run) {
       h(
         "div",
         entry.text,
-        entry.repeats > 0 && h("span.soft", ` (and ${entry.repeats.toLocaleString("en-US")} more like it)`),
+        entry.repeats > 0 && h("span.soft", ` (and ${number(entry.repeats)} more like it)`),
         entry.changes.length > 0 &&
           h("pre.soft", entry.changes.slice(0, 8).join("\n"), entry.changes.length > 8 && "\n…"),
       ),

@@ -3,7 +3,8 @@
 import { me } from "../api.js";
 import { h } from "../dom.js";
 import { choices, filter } from "../parts.js";
-import { amend, changed } from "../route.js";
+import { changed } from "../route.js";
+import { dateOf, inUtc, timeField } from "../times.js";
 
 const STATUSES = ["planning", "running", "waiting", "succeeded", "failed", "cancelled"];
 const AGES = [
@@ -14,13 +15,6 @@ const AGES = [
 ];
 const FIRST_PAGE = { pages: "" };
 
-/** A time with no zone is the reader's, and not the server's. Anything else, such as "12h", gives null. */
-function dateOf(text = "") {
-  if (!/^\d{4}-\d\d-\d\d/.test(text)) return null;
-  const date = new Date(text.length === 10 ? `${text}T00:00` : text);
-  return isNaN(date) ? null : date;
-}
-
 /** The filters that are set, as the API takes them. */
 export function filtersOf({ status, app, tenant, text, since, until }) {
   const all = {
@@ -28,8 +22,8 @@ export function filtersOf({ status, app, tenant, text, since, until }) {
     app,
     principal: tenant?.trim() && { tenant: tenant.trim() },
     text: text?.trim(),
-    since: dateOf(since)?.toISOString() ?? since,
-    until: dateOf(until)?.toISOString() ?? until,
+    since: inUtc(since),
+    until: inUtc(until),
   };
   return Object.fromEntries(Object.entries(all).filter(([, value]) => value));
 }
@@ -71,29 +65,14 @@ export function timeAndOwner(route) {
       ...FIRST_PAGE,
       until: "",
     }),
-    h("div.span", moment(route, "since", `${timedBy(route.status)} since`), moment(route, "until", "until")),
+    h(
+      "div.span",
+      timeField(route, "since", `${timedBy(route.status)} since`, FIRST_PAGE),
+      timeField(route, "until", "until", FIRST_PAGE),
+    ),
     !isAge && !dateOf(route.since) && removable("since", `Since ${route.since}`),
     route.until && !dateOf(route.until) && removable("until", `Until ${route.until}`),
     route.app && removable("app", `App ${route.app}`),
     (!me.tenant || route.tenant) && filter(route, "tenant", "Tenant", FIRST_PAGE),
   ];
-}
-
-/** The field has the reader's time, and the address has UTC, so that a link means the same to everyone. */
-function moment(route, name, label) {
-  const date = dateOf(route[name]);
-  const value = date ? new Date(date - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 16) : "";
-  const onchange = ({ target }) => {
-    // A year is typed digit by digit.
-    if (!target.validity.valid) return;
-    const utc = target.value && `${new Date(target.value).toISOString().slice(0, 16)}Z`;
-    amend({ ...FIRST_PAGE, [name]: utc });
-  };
-  const range = { min: "2002-01-01T00:00", max: "4999-12-31T23:59" };
-  return h(
-    "label",
-    { key: name },
-    h("span.soft", label),
-    h("input.filter", { type: "datetime-local", value, ...range, autocomplete: "off", onchange }),
-  );
 }

@@ -1,7 +1,7 @@
 // The dialog that forks a run. It says what would be repeated or rejected before anything starts.
 
 import { get, may, me, post, runPath } from "../api.js";
-import { dialog, form, labelled } from "../dialog.js";
+import { dialog, form, labelled, optional } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { typed } from "../json.js";
 import { fields, problem } from "../parts.js";
@@ -14,11 +14,13 @@ const FATES = { took_effect: "took effect", unknown: "may have taken effect", un
 // fork.
 const starters = new Map();
 
+const canonical = (principal) => JSON.stringify(Object.entries(principal).sort());
 const stepOf = (key) => key.split("[")[0];
 const text = (values = {}) => JSON.stringify(values).replace(/^{}$/, "");
 
 /** A fork keeps its source's principal, so a named user may fork only their own runs. */
-export const mayFork = (run) => may("client") && (!me.name || run.principal.value?.user === me.name);
+export const mayFork = (run) =>
+  may("client") && (!me.name || canonical(run.principal.value) === canonical(me.principal));
 
 /** Opens the dialog on the source of a fork whose plan was rejected, with all that the fork was given. */
 export async function correctFork(rejected, { fork, plan, masked }) {
@@ -94,7 +96,7 @@ export function forkRun(run, given) {
           { oninput: () => (clearTimeout(timer), (timer = setTimeout(look, 250))) },
           labelled("Run again", before.element),
           numbers.length > 1 && labelled("From which version of the plan", version),
-          !me.goals_only && labelled(["Inputs to replace", h("span.soft", " (optional)")], input),
+          !me.goals_only && labelled(optional("Inputs to replace"), input),
           editor,
         ),
         preview,

@@ -3,19 +3,10 @@
 
 import { get, may, me, unlessMissing } from "../api.js";
 import { h, show } from "../dom.js";
+import { tenantOf } from "../format.js";
 import { brief } from "../json.js";
-import { empty, filter, tag } from "../parts.js";
-import {
-  asked,
-  card,
-  closedTag,
-  headline,
-  isSent,
-  keyOf,
-  kindTag,
-  loadQuestion,
-  tenantOf,
-} from "../question.js";
+import { empty, filter, tag, unlessRefused } from "../parts.js";
+import { asked, card, closedTag, headline, isSent, keyOf, kindTag, loadQuestion } from "../question.js";
 import { changed } from "../route.js";
 import { reviewMany } from "./bulk-approval.js";
 
@@ -36,12 +27,9 @@ const byAge = (one, other) =>
   one.asked_at - other.asked_at || keyOf(one).localeCompare(keyOf(other), "en", { numeric: true });
 const isSame = (one, other) => Boolean(other) && keyOf(one) === keyOf(other);
 
-function list({ tenant, app, tool }, cursor) {
+async function list({ tenant, app, tool }, cursor) {
   const query = { tenant: tenant?.trim(), app: app?.trim(), tool: tool?.trim(), limit: LIMIT, cursor };
-  return get("v1/questions", query).catch((error) => {
-    if (!["bad_input", "forbidden"].includes(error.code)) throw error;
-    return { questions: [], next: null, refusal: error.message };
-  });
+  return { questions: [], next: null, ...(await get("v1/questions", query).catch(unlessRefused)) };
 }
 
 const liesBeyond = ({ questions, next }, shown) =>
@@ -78,12 +66,12 @@ export function draw(data, route) {
   const rows = isListed ? data.questions : withRow(data.questions, shown);
   return [
     toolbar(data, route),
-    data.chosen || rows.length || data.cursor
+    data.chosen || rows.length || data.cursor || data.next !== null
       ? h(
           "div.split.leading",
           { class: data.chosen && "reading" },
           h("nav.card.entries", { "aria-label": "Open questions" }, entries(rows, data)),
-          data.chosen && panel(data.chosen, following(rows, data)),
+          data.chosen && panel(data.chosen, following(rows, data), hasFilter(route)),
         )
       : h("div.card", nothing(data, route)),
   ];
@@ -116,15 +104,17 @@ function toolbar({ questions }, route) {
   };
   return h(
     "div.toolbar",
-    !me.tenant && field("tenant", "Tenant", tenantOf),
+    !me.tenant && field("tenant", "Tenant", (each) => tenantOf(each.principal)),
     field("app", "App", (each) => each.app),
     field("tool", "Tool", (each) => each.tool),
   );
 }
 
-function nothing({ refusal }, { tenant, app, tool }) {
-  if (refusal) return empty("This filter cannot be used", refusal);
-  return tenant || app || tool
+const hasFilter = ({ tenant, app, tool }) => Boolean(tenant || app || tool);
+
+function nothing({ refused }, route) {
+  if (refused) return empty("This filter cannot be used", refused);
+  return hasFilter(route)
     ? empty("No open question matches", "A filter takes a whole name.")
     : empty("Nothing is waiting for you", "Approvals and questions appear here as runs ask them.");
 }
@@ -146,13 +136,14 @@ function following(rows, { chosen, cursor, next }) {
   );
 }
 
-function panel(chosen, href) {
+function panel(chosen, href, isFiltered) {
   const shown = (lastShown = chosen.question);
   // The second tap of a double tap would skip a question unseen.
   const onclick = (event) => event.detail > 1 && event.preventDefault();
+  const last = chosen.closed ? "Nothing is waiting for you now." : "This is the only one.";
   const onward = href
     ? h("a.button", { href, onclick }, "Next question")
-    : h("span.soft", chosen.closed ? "Nothing is waiting for you now." : "This is the only one.");
+    : h("span.soft", isFiltered ? "No other question matches." : last);
   return h(
     "article.card.panel",
     { key: shown && keyOf(shown) },
@@ -215,9 +206,15 @@ function entries(rows, data) {
       ),
     data.cursor && turn("Back to the oldest", ""),
     rows.map(row),
-    !rows.length && empty(data.cursor ? "There are no later questions" : "No question is open"),
+    !rows.length && noRows(data),
     data.next !== null && turn("Later questions", data.next),
   ];
+}
+
+function noRows({ cursor, next }) {
+  if (next !== null)
+    return empty("Nothing matches among these questions", "Later ones have yet to be looked through.");
+  return empty(cursor ? "There are no later questions" : "No question is open");
 }
 
 const entry = (question, state) =>
@@ -233,7 +230,9 @@ const entry = (question, state) =>
     question.kind !== "clarification" && question.args && h("p.id", brief(question.args)),
     h(
       "div",
-      !me.tenant && tenantOf(question) && h("span.tag.tenant", { title: "Tenant" }, tenantOf(question)),
+      !me.tenant &&
+        tenantOf(question.principal) &&
+        h("span.tag.tenant", { title: "Tenant" }, tenantOf(question.principal)),
       h("p.soft", question.goal?.slice(0, 200) || question.run_id),
       asked(question),
     ),

@@ -1,6 +1,6 @@
 // Sending a message to a thread, safely again after a lost reply.
 
-import { newId } from "../api.js";
+import { mayHaveActed, newId } from "../api.js";
 
 /** Gives a function that sends a text with `post`. A text keeps its id until the server has confirmed it. */
 export function messageSender(post) {
@@ -12,7 +12,7 @@ export function messageSender(post) {
       unconfirmed = null;
       return started;
     } catch (error) {
-      if (["offline", "unavailable", "internal"].includes(error.code))
+      if (mayHaveActed(error))
         error.message += " The message may have arrived. Sending the same text again adds no second one.";
       throw error;
     }

@@ -2,7 +2,20 @@
 
 import { get, may, me, runPath, unlessMissing } from "../api.js";
 import { h } from "../dom.js";
-import { choices, copier, empty, fields, filter, pager, problem, row, section, table } from "../parts.js";
+import {
+  choices,
+  copier,
+  documentBlock,
+  empty,
+  fields,
+  filter,
+  offsetOf,
+  pager,
+  problem,
+  row,
+  section,
+  table,
+} from "../parts.js";
 import { link } from "../route.js";
 import { shown, shownByName } from "../values.js";
 import { counted, ended, number } from "../format.js";
@@ -86,11 +99,7 @@ function rejected(run, submission) {
       h("h2", "The rejected plan"),
       correct && !me.goals_only && h("button.primary", { onclick: correct }, "Correct the plan…"),
     ),
-    h(
-      "div.block.tall",
-      copier("the plan", () => submission.plan),
-      h("pre", h("code", submission.plan)),
-    ),
+    documentBlock("the plan", submission.plan),
   );
 }
 
@@ -99,7 +108,7 @@ function list(nodes, selected, route) {
   const found = nodes.filter((node) =>
     `${node.step} ${action(node)} ${words(node.status)}`.toLowerCase().includes(sought),
   );
-  const skip = Number(route.skip) || 0;
+  const skip = offsetOf(route.skip);
   const line = (node) =>
     row(
       node.step,

@@ -2,7 +2,8 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { copier, empty, fields, section, tag, time } from "../parts.js";
+import { dated } from "../format.js";
+import { documentBlock, empty, fields, section, tag, time } from "../parts.js";
 import { changed, link } from "../route.js";
 
 const MARKS = { "+": "ins", "-": "del" };
@@ -79,11 +80,7 @@ function panel({ version, text, changes }, latest, app) {
       h("h2", `Version ${version.version} of the policy of ${ownerOf(app)}`),
       isInForce ? tag("current", "succeeded") : !isLatest && tag("replaced"),
     ),
-    fields(
-      ["By", version.by],
-      ["At", version.at && new Date(version.at * 1000).toLocaleString()],
-      ["How", changeOf(version)],
-    ),
+    fields(["By", version.by], ["At", version.at && dated(version.at)], ["How", changeOf(version)]),
     changes &&
       section(
         `Changes from version ${version.version - 1}`,
@@ -91,15 +88,7 @@ function panel({ version, text, changes }, latest, app) {
           ? h("div.block.tall", h("pre.changes", changes.map(changedLine)))
           : h("p.soft", "Its text is the same."),
       ),
-    !version.cleared &&
-      section(
-        "The whole policy",
-        h(
-          "div.block.tall",
-          copier("the policy", () => text),
-          h("pre", text),
-        ),
-      ),
+    !version.cleared && section("The whole policy", documentBlock("the policy", text)),
   );
 }
 

@@ -2,11 +2,10 @@
 
 import { get, isConfined, may, runPath } from "../api.js";
 import { h } from "../dom.js";
-import { brief } from "../json.js";
 import { copier, icon, runLink, status, tag, time } from "../parts.js";
 import { headline, kindTag, review } from "../question.js";
 import { changed, link } from "../route.js";
-import { counted, duration, ended, priced } from "../format.js";
+import { counted, duration, ended, priced, tenantOf } from "../format.js";
 import { cancelRun, deleteRun, retryRun } from "./actions.js";
 import * as explanation from "./explanation.js";
 import { forkRun, mayFork } from "./fork.js";
@@ -59,13 +58,13 @@ export function draw({ run, part }, route) {
 const kindOf = (run) => (run.retry_of ? "Retry" : run.forked_from && "Fork");
 
 function heading(run, route) {
-  const tenant = run.principal.value?.tenant;
+  const tenant = tenantOf(run.principal.value);
   const facts = [
     [h("span.id", run.run_id), copier("the run's id", () => run.run_id)],
     run.started_at
       ? h("a.soft", { href: link("runs", { app: run.app }) }, run.app)
       : "No router has seen it yet",
-    tenant != null && `tenant ${typeof tenant === "string" ? tenant : brief(tenant)}`,
+    tenant && `tenant ${tenant}`,
     run.started_at && ["started ", time(run.started_at)],
     run.started_at && duration(run.seconds),
     priced(run.cost.total),

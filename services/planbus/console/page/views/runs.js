@@ -1,11 +1,11 @@
 // The list of runs.
 
-import { get, may, me } from "../api.js";
+import { get, isConfined, may, me } from "../api.js";
 import { h } from "../dom.js";
 import { empty, row, status, table, tag, time, unlessRefused } from "../parts.js";
 import { openedRow } from "../place.js";
 import { changed, link } from "../route.js";
-import { duration, ended, now } from "../format.js";
+import { duration, ended, now, tenantOf } from "../format.js";
 import { bulkButtons } from "./bulk.js";
 import { filtersOf, narrowedTo, statusAndText, timeAndOwner } from "./filters.js";
 
@@ -27,7 +27,7 @@ export function load(route) {
 export function draw(list, route) {
   const { runs = [], next = null } = list;
   const turn = (text, pages) => h("a.button", { key: text, href: changed({ pages: pages.join(".") }) }, text);
-  const hasTenants = !me.tenant && runs.some((run) => tenantOf(run));
+  const hasTenants = !me.tenant && runs.some((run) => tenantOf(run.principal));
   const heads = HEADS.filter((head) => hasTenants || head !== "Tenant");
   const opened = openedRow();
   const lines = runs.map((run) => line(run, hasTenants, opened));
@@ -56,14 +56,9 @@ function nothing({ refused, next }, route) {
   if (route.pages) return empty(isFiltered ? "No older run matches" : "There are no older runs", all);
   if (isFiltered) return empty("No run matches", all);
   return empty(
-    me.tenant || me.apps ? "There are no runs that you may see" : "There are no runs yet",
+    isConfined() ? "There are no runs that you may see" : "There are no runs yet",
     may("client") && ["Press ", h("kbd", "n"), " to start one, or use ", h("code", "planbus run"), "."],
   );
-}
-
-/** As the filter takes it. */
-function tenantOf({ principal: { tenant } }) {
-  return tenant == null || typeof tenant === "string" ? tenant : JSON.stringify(tenant);
 }
 
 /** What started the run, if that was not a plain submission. */
@@ -79,7 +74,7 @@ function origin(run) {
 
 function line(run, hasTenants, opened) {
   const until = ended(run.status) ? run.updated_at : now();
-  const [href, tenant] = [link("run", { id: run.run_id }), tenantOf(run)];
+  const [href, tenant] = [link("run", { id: run.run_id }), tenantOf(run.principal)];
   const goal = h(
     "a",
     { href, "data-row": true, "aria-current": href === opened && "true", class: !run.goal && "soft" },

@@ -1,7 +1,7 @@
 // The dialog that starts a run, and how any run is started from the page.
 
-import { get, me, newId, post, runPath, stored } from "../api.js";
-import { dialog, form, labelled, notify } from "../dialog.js";
+import { get, mayHaveActed, me, newId, post, runPath, stored } from "../api.js";
+import { dialog, form, labelled, notify, optional } from "../dialog.js";
 import { h } from "../dom.js";
 import { isObject, typed } from "../json.js";
 import { runLink } from "../parts.js";
@@ -29,7 +29,7 @@ export function starter(path, started) {
     try {
       await post(path, { ...body, run_id: named });
     } catch (error) {
-      if (["offline", "unavailable", "internal"].includes(error.code)) {
+      if (mayHaveActed(error)) {
         error.message += ` The run may have started, as ${named}. Sending this again starts no second one.`;
       } else if (--unanswered > 0 && error.code === "conflict" && named === id) {
         id = newId();
@@ -78,13 +78,16 @@ function newDraft(source, given = {}) {
     principal: codeField(1, '{"user": "ada"}'),
     limits: codeField(1, '{"usd": 2, "seconds": 3600}'),
     tools: codeField(1, '["search", "fs.*"]'),
+    world: codeField(1, '{"read": ["prices/*"], "write": ["acme/*"]}'),
     id: h("input", { type: "text" }),
   };
   const values = { ...given, ...partsOf(me.name ? {} : given.principal) };
   if (me.goals_only) values.plan = "";
   for (const [name, field] of Object.entries(fields)) {
     const value = values[name] ?? "";
-    field.value = typeof value === "string" ? value : JSON.stringify(value).replace(/^{}$/, "");
+    field.value = typeof value === "string" ? value : JSON.stringify(value);
+    // An empty `world` allows no key, and none allows all.
+    if (field.value === "{}" && name !== "world" && typeof value !== "string") field.value = "";
   }
   const start = starter("v1/runs", () => drafts.get(source) === draft && drafts.delete(source));
   const draft = { fields, start, app: given.app, masked: given.masked };
@@ -107,7 +110,7 @@ export function startRun(deployment, source = "", given = {}) {
   const { apps = [], planners = [] } = deployment ?? {};
   const unsent = drafts.get(source);
   const draft = unsent ?? newDraft(source, given);
-  const { goal, plan, input, tenant, principal, limits, tools, id } = draft.fields;
+  const { goal, plan, input, tenant, principal, limits, tools, world, id } = draft.fields;
   const names = [...new Set([...(apps.length ? apps : ["default"]), draft.app])].filter(Boolean);
   const preferred = draft.app ?? (names.includes(stored.get("app")) ? stored.get("app") : planners[0]);
   const app = h(
@@ -139,6 +142,7 @@ export function startRun(deployment, source = "", given = {}) {
       principal: principalOf(tenant.value.trim(), principal.value),
       limits: typed(limits.value, "Limits"),
       tools: typed(tools.value, "Tools"),
+      world: typed(world.value, "Keys"),
       run_id: id.value.trim() || null,
     };
     await draft.start(body, element);
@@ -173,25 +177,21 @@ export function startRun(deployment, source = "", given = {}) {
           labelled("Goal", goal, "For the app's planner."),
           labelled("App", app),
           // Any other token starts runs only for its own principal.
-          !me.name &&
-            labelled(
-              ["Tenant", h("span.soft", " (optional)")],
-              tenant,
-              "Its users see the run, and its budget pays.",
-            ),
+          !me.name && labelled(optional("Tenant"), tenant, "Its users see the run, and its budget pays."),
           !me.goals_only && [
-            labelled(["Plan", h("span.soft", " (optional)")], plan, PLAN_HINT),
+            labelled(optional("Plan"), plan, PLAN_HINT),
             h("button.link", { type: "button", onclick: () => file.click() }, "Read the plan from a file"),
             file,
           ],
-          labelled(["Input", h("span.soft", " (optional)")], input),
+          labelled(optional("Input"), input),
           h(
             "details",
-            { open: [principal, limits, tools, id].some((field) => field.value) },
-            h("summary", me.name ? "Limits, tools and id" : "Principal, limits, tools and id"),
+            { open: [principal, limits, tools, world, id].some((field) => field.value) },
+            h("summary", me.name ? "Limits, tools, keys and id" : "Principal, limits, tools, keys and id"),
             !me.name && labelled("Principal", principal),
             labelled("Limits", limits, "They can only narrow what policy allows."),
             labelled("Tools", tools, "The only ones that the run may use."),
+            labelled("Keys", world, "The only shared keys of the world that the run may use."),
             labelled("Run id", id),
           ),
         ],

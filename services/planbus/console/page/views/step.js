@@ -2,11 +2,22 @@
 
 import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
-import { choices, effect, fields, icon, pager, problem, runLink, section } from "../parts.js";
+import {
+  choices,
+  effect,
+  fields,
+  icon,
+  moment,
+  offsetOf,
+  pager,
+  problem,
+  runLink,
+  section,
+} from "../parts.js";
 import { headline, review } from "../question.js";
 import { changed } from "../route.js";
 import { block, shown, shownByName } from "../values.js";
-import { duration, now, priced, relative, spaced, toolName } from "../format.js";
+import { duration, now, priced, spaced, toolName } from "../format.js";
 import { ordered, progress, reason, remarks, stateIcon, stateTag, waitsFor, words } from "./states.js";
 
 const ITEMS = 20;
@@ -98,8 +109,6 @@ export function stepPanel(run, detail, route) {
   ];
 }
 
-const moment = (at) => at && [new Date(at * 1000).toLocaleString(), h("span.soft", ` (${relative(at)})`)];
-
 const holding = (hold) => [
   ["Waits for", waitsFor(hold)],
   ["Paused by", hold.pause && [hold.pause.by, hold.pause.reason].filter(Boolean).join(": ")],
@@ -164,9 +173,14 @@ function items({ node, items: page, matching }, route) {
     "Items",
     progress(node.items),
     choices("Items by status", "items", route.items, options, { from: "" }),
-    h("ul.items", page.map(item)),
-    pager("from", Number(route.from) || 0, ITEMS, matching),
+    page.length ? h("ul.items", page.map(item)) : h("p.soft", noItems(matching, route)),
+    pager("from", offsetOf(route.from), ITEMS, matching),
   );
+}
+
+function noItems(matching, { items: state }) {
+  if (matching > 0) return "The list ends before this page.";
+  return state ? `No item is in the state “${words(state)}” now.` : "It has no items.";
 }
 
 function attempt(span) {

@@ -1,13 +1,14 @@
 // Recent threads, and the dialog that starts one.
 
 import { get, may, me, newId, post, stored, threadPath } from "../api.js";
-import { dialog, form, labelled, notify } from "../dialog.js";
+import { dialog, form, labelled, notify, optional } from "../dialog.js";
 import { h } from "../dom.js";
 import { ended } from "../format.js";
 import { typed } from "../json.js";
 import { empty, filter, row, status, table, time } from "../parts.js";
 import { changed, go, link } from "../route.js";
 import { messageSender } from "./messages.js";
+import { codeField } from "./start.js";
 
 export const title = () => "Chat";
 export const concerns = ({ runs, more }) => more || runs.some((id) => id.includes("~"));
@@ -35,8 +36,9 @@ export function draw({ threads, next }, route) {
 
 function nothing(route, next) {
   if (next !== null) return empty("No thread among these runs", "Older ones have yet to be looked through.");
-  if (route.text || route.cursor)
-    return empty("No thread matches", h("a", { href: link("threads") }, "Show all threads"));
+  const all = h("a", { href: link("threads") }, "Show all threads");
+  if (route.cursor) return empty(route.text ? "No older thread matches" : "There are no older threads", all);
+  if (route.text) return empty("No thread matches", all);
   return empty("There are no threads yet", "A thread is a conversation with an app.");
 }
 
@@ -59,7 +61,7 @@ function newDraft() {
   const made = {
     id: `chat-${newId()}`,
     text: h("textarea", { rows: 3, required: true, autofocus: true }),
-    principal: h("textarea.code", { rows: 1, placeholder: '{"tenant": "acme"}', spellcheck: "false" }),
+    principal: codeField(1, '{"tenant": "acme"}'),
     send: messageSender((body) => post(`${threadPath(made.id)}/messages`, body).catch(renamed)),
   };
   const renamed = (error) => {
@@ -103,7 +105,7 @@ async function startThread() {
         [
           labelled("Message", own.text),
           labelled("App", app),
-          !me.name && labelled(["Principal", h("span.soft", " (optional)")], own.principal),
+          !me.name && labelled(optional("Principal"), own.principal),
         ],
         h("button.primary", "Send"),
       ),

@@ -1,12 +1,11 @@
 // Run triggers: what each fires on, how far it has got, and pausing, resuming, firing and removing it.
 
-import { get, may, newId, post, remove, signer } from "../api.js";
-import { dialog, form, labelled, notify, toast } from "../dialog.js";
+import { get, may, mayHaveActed, newId, post, remove, signer } from "../api.js";
+import { confirm, labelled, notify, toast } from "../dialog.js";
 import { h } from "../dom.js";
 import { counted, now } from "../format.js";
 import { typed } from "../json.js";
-import { empty, fields, filter, pager, problem, runLink, status, time } from "../parts.js";
-import { refresh } from "../route.js";
+import { empty, fields, filter, moment, offsetOf, pager, problem, runLink, status, time } from "../parts.js";
 
 const PAGE_SIZE = 50;
 const OVERDUE_SECONDS = 10;
@@ -24,12 +23,11 @@ export const load = () => get("v1/triggers");
 
 const keyOf = (trigger) => `${trigger.app}:${trigger.name}`;
 const pathOf = (trigger) => `v1/triggers/${encodeURIComponent(keyOf(trigger))}`;
-const when = (at) => [new Date(at * 1000).toLocaleString(), h("span.soft", " (", time(at), ")")];
 
 export function draw({ triggers }, route) {
   const sought = (route.find ?? "").trim().toLowerCase();
   const found = triggers.filter((each) => keyOf(each).toLowerCase().includes(sought));
-  const offset = Math.max(Number(route.offset) || 0, 0);
+  const offset = offsetOf(route.offset);
   const hint = ["Serve an app that has ", h("code", "app.trigger(…)"), "."];
   return [
     h("div.toolbar", h("h1", "Triggers"), filter(route, "find", "Filter by trigger or app", { offset: "" })),
@@ -63,8 +61,8 @@ function panel(trigger) {
     fields(
       ["Fires on", source && sourceOf(source)],
       ["Paused by", trigger.paused_by],
-      ["Last", last ? [when(last.at), ", run ", runLink(last.run_id)] : "It has not fired"],
-      ["Next", next && [when(next), next < now() - OVERDUE_SECONDS && h("strong.fault", " overdue")]],
+      ["Last", last ? [moment(last.at), ", run ", runLink(last.run_id)] : "It has not fired"],
+      ["Next", next && [moment(next), next < now() - OVERDUE_SECONDS && h("strong.fault", " overdue")]],
       ["Last skip", skips.length > 0 && h("ul", skip(skips.at(-1)))],
     ),
     skips.length > 1 &&
@@ -87,29 +85,16 @@ function actions(trigger) {
   );
 }
 
-/** Once `act` has succeeded, a toast says `done`, if there is one. */
-function confirm(trigger, [verb, done], body, act, look = "primary") {
+function change(trigger, [verb, done], body, act, look = "primary") {
   const key = keyOf(trigger);
-  dialog(`${verb} ${key}?`, (close) =>
-    form(
-      `${verb} ${key}`,
-      async () => {
-        await act();
-        close();
-        if (done) toast(`${done} ${key}.`);
-        refresh();
-      },
-      body,
-      h(`button.${look}`, verb),
-    ),
-  );
+  confirm(`${verb} ${key}`, body, h(`button.${look}`, verb), act, () => toast(`${done} ${key}.`));
 }
 
 function pauseIt(trigger) {
   const effect = trigger.source.cron
     ? "The times that pass until you resume it are skipped."
     : "What comes meanwhile waits, and fires when you resume it.";
-  confirm(trigger, ["Pause", "Paused"], h("p", effect), () =>
+  change(trigger, ["Pause", "Paused"], h("p", effect), () =>
     post(`${pathOf(trigger)}/pause`, { by: signer() }),
   );
 }
@@ -119,37 +104,52 @@ function resume(trigger) {
   const body = trigger.source?.cron
     ? h("p", "It fires again from its next time on.")
     : [h("p", "What came while it was paused fires now."), h("label.tick", discard, "Discard that instead")];
-  confirm(trigger, ["Resume", "Resumed"], body, () =>
+  change(trigger, ["Resume", "Resumed"], body, () =>
     post(`${pathOf(trigger)}/resume`, { discard: discard.checked }),
   );
 }
 
 // By trigger, the firing whose reply has not come. The same values keep its id, and so start no second run.
 const unconfirmed = new Map();
+const UNCONFIRMED = "The run may have started. Firing again with the same values starts no second one.";
 
 function fire(trigger) {
   const { fact, subject } = trigger.source;
   const field = fact
     ? h("input", { type: "text", required: true, autofocus: true, placeholder: fact })
     : h("textarea.code", { rows: 3, required: true, autofocus: true, spellcheck: "false" });
+  const key = keyOf(trigger);
+  field.value = unconfirmed.get(key)?.text ?? "";
   const body = [
     h("p", "This starts a run now, whatever the trigger's condition, overlap and pause."),
+    unconfirmed.has(key) && problem("The last firing from this page got no reply", UNCONFIRMED),
     fact && labelled("Key", field, "The run gets this fact as it is now."),
     subject && labelled("Data", field, "The message's data, as JSON."),
   ];
-  confirm(trigger, ["Fire"], body, async () => {
-    const [key, text] = [keyOf(trigger), field.value];
+  const send = async () => {
+    const [text, earlier] = [field.value, unconfirmed.get(key)];
     const cause = fact ? { key: text.trim() } : subject ? { data: typed(text, "The data") } : {};
-    if (unconfirmed.get(key)?.text !== text) unconfirmed.set(key, { text, id: newId() });
-    const { run_id: run } = await post(`${pathOf(trigger)}/fire`, { ...cause, id: unconfirmed.get(key).id });
-    unconfirmed.delete(key);
-    notify("succeeded", "Run ", runLink(run), " has started.");
-  });
+    const id = earlier?.text === text ? earlier.id : newId();
+    unconfirmed.set(key, { text, id });
+    try {
+      const fired = await post(`${pathOf(trigger)}/fire`, { ...cause, id });
+      unconfirmed.delete(key);
+      return fired;
+    } catch (error) {
+      if (mayHaveActed(error)) error.message += ` ${UNCONFIRMED}`;
+      else if (earlier) unconfirmed.set(key, earlier);
+      else unconfirmed.delete(key);
+      throw error;
+    }
+  };
+  confirm(`Fire ${key}`, body, h("button.primary", "Fire"), send, ({ run_id: run }) =>
+    notify("succeeded", "Run ", runLink(run), " has started."),
+  );
 }
 
 function removeIt(trigger) {
   const effect =
     "This forgets the trigger, how far it has got, and the messages that only it waited for. Its runs stay. " +
     "It is refused while a running service declares the trigger.";
-  confirm(trigger, ["Remove", "Removed"], h("p", effect), () => remove(pathOf(trigger)), "danger");
+  change(trigger, ["Remove", "Removed"], h("p", effect), () => remove(pathOf(trigger)), "danger");
 }

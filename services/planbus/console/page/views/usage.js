@@ -2,9 +2,22 @@
 
 import { get, me } from "../api.js";
 import { h } from "../dom.js";
-import { counted, dollars, number } from "../format.js";
-import { choices, empty, filter, pager, problem, table, tag, time, unlessRefused } from "../parts.js";
-import { amend, changed } from "../route.js";
+import { counted, dated, dollars, number } from "../format.js";
+import {
+  choices,
+  empty,
+  filter,
+  offsetOf,
+  pager,
+  problem,
+  table,
+  tag,
+  time,
+  unlessRefused,
+} from "../parts.js";
+import { changed } from "../route.js";
+import { inUtc, timeField } from "../times.js";
+import { toneOfShare } from "./budget.js";
 
 const PAGE_SIZE = 50;
 const PERIODS = [
@@ -33,10 +46,12 @@ export const title = () => "Usage";
 export const pause = () => 30_000;
 
 export const load = ({ tenant, app, since, until }) =>
-  get("v1/usage", { tenant: tenant?.trim(), app: app?.trim(), since, until }).catch(unlessRefused);
-
-const dated = (at) => new Date(at * 1000).toLocaleString();
-const offsetOf = (text) => Math.max(Number(text) || 0, 0);
+  get("v1/usage", {
+    tenant: tenant?.trim(),
+    app: app?.trim(),
+    since: inUtc(since),
+    until: inUtc(until),
+  }).catch(unlessRefused);
 
 export function draw(usage, route) {
   return [
@@ -55,26 +70,12 @@ export function draw(usage, route) {
       { key: "period" },
       h("h2", "Spending"),
       choices("Period", "since", route.until ? "other" : route.since, PERIODS, { until: "", spent: "" }),
-      moment(route, "since", "From"),
-      moment(route, "until", "Until"),
+      timeField(route, "since", "From", { spent: "" }),
+      timeField(route, "until", "Until", { spent: "" }),
       choices("Totals", "by", route.by, GROUPS, { spent: "" }),
     ),
     !usage.refused && spending(usage, route),
   ];
-}
-
-/** The address has seconds since 1970, since the server's zone may not be the reader's. */
-function moment(route, name, label) {
-  const at = new Date(route[name] * 1000);
-  const value = isNaN(at) ? "" : new Date(at - at.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
-  const onchange = ({ target }) =>
-    amend({ [name]: target.value && new Date(target.value) / 1000, spent: "" });
-  return h(
-    "label.moment",
-    { key: name },
-    h("span.soft", label),
-    h("input", { type: "datetime-local", value, onchange }),
-  );
 }
 
 const shareOf = ({ used, reserved, limit }) => (limit ? (used + reserved) / limit : 1);
@@ -89,7 +90,7 @@ function budgets(all, route) {
       ? h("ul.budgets", fullest.slice(offset, offset + PAGE_SIZE).map(budget))
       : h(
           "p.soft",
-          "There is no budget to list here. Budgets that are per another key than the tenant are enforced, but not listed.",
+          "There is no budget to list here. A budget per user, or per any key but the tenant, is enforced but not listed.",
         ),
     pager("budgets", offset, PAGE_SIZE, all.length),
   );
@@ -97,7 +98,7 @@ function budgets(all, route) {
 
 function budget(each) {
   const [write, share] = [UNITS[each.unit], shareOf(each)];
-  const tone = share >= 1 ? "failed" : share >= 0.8 ? "waiting" : "running";
+  const tone = toneOfShare(share);
   const whose = each.tenant ?? (each.per ? "Runs with no tenant" : "All tenants together");
   return h(
     "li.card",

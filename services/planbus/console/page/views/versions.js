@@ -2,7 +2,7 @@
 
 import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
-import { copier, empty, section } from "../parts.js";
+import { documentBlock, empty, section } from "../parts.js";
 import { changed } from "../route.js";
 import { code } from "../values.js";
 import { counted, duration, toolName } from "../format.js";
@@ -42,14 +42,7 @@ export function draw(run, { versions, shown, changes, text }) {
       { key: shown },
       triggers.length > 0 && section("Why the planner was consulted", triggers.slice(0, 20).map(why)),
       shown > 1 && section(`Changes from version ${shown - 1}`, differences(changes, run)),
-      section(
-        "The whole plan",
-        h(
-          "div.block.tall",
-          copier("the plan", () => text),
-          h("pre", h("code", text)),
-        ),
-      ),
+      section("The whole plan", documentBlock("the plan", text)),
     ),
   );
 }

@@ -3,7 +3,18 @@
 import { get, me, unlessMissing } from "../api.js";
 import { h } from "../dom.js";
 import { brief } from "../json.js";
-import { choices, empty, filter, pager, row, runLink, table, time, unlessRefused } from "../parts.js";
+import {
+  choices,
+  empty,
+  filter,
+  offsetOf,
+  pager,
+  row,
+  runLink,
+  table,
+  time,
+  unlessRefused,
+} from "../parts.js";
 import { changed } from "../route.js";
 import { authorOf, factPanel, factTags } from "./fact.js";
 
@@ -86,7 +97,7 @@ export function draw({ list, trail, history }, route) {
         list.facts?.length
           ? table("facts", ["Key", "Value", ">Version", "By", ">Written"], list.facts.map(line))
           : nothing(list, route),
-        !list.refused && pager("offset", Number(route.offset) || 0, ROWS, list.total),
+        !list.refused && pager("offset", offsetOf(route.offset), ROWS, list.total),
       ),
       trail &&
         h("aside.card.panel", { key: route.key, "aria-label": "The fact" }, factPanel(trail, history, route)),
