@@ -248,7 +248,7 @@ def _calls_of(plan: Any) -> Iterator[dict[str, Any]]:
 
 class _Learner:
     def __init__(self, mask: Mask, tools: Tools, app: str, *, hides_unknown: bool = False) -> None:
-        """With `hides_unknown`, any unknown argument of a tool that takes a secret is taken for that one."""
+        """With `hides_unknown`, an unknown argument is secret unless its tool is known to take none."""
         self.mask, self.tools, self._app, self._hides_unknown = mask, tools, app, hides_unknown
         self._secret_names: set[str] | None = None
 
@@ -297,6 +297,9 @@ class _Learner:
         """A misspelt tool or argument does not make a secret public, so what is unknown goes by its name."""
         if (spec := self._spec(tool)) is None:
             names = self.secret_names()
+            if names and self._hides_unknown and isinstance(args, dict):
+                known = (_arguments.get(each.args) for each in self.tools.values())
+                names = names | set(args).difference(*known)
             anywhere = {"additionalProperties": {"$ref": "#"}, "items": {"$ref": "#"}}
             return anywhere | {"properties": dict.fromkeys(names, _SECRET)} if names else None
         if not _marked.get(spec.args):

@@ -83,8 +83,8 @@ def test_a_rejected_plan_is_shown_and_can_be_corrected(page, visit, api):
 
 def test_a_rejected_plan_keeps_its_secrets(page, visit, api):
     steps = step("a", "login", {"password": "hunter2-written"}), step("b", "login", {"pw": "${input.pw}"})
-    misnamed = step("c", "login", {"pw": "hunter2-misnamed"})
-    api.until(run := api.start(*steps, misnamed, input={"pw": "hunter2-given"}), "failed")
+    misnamed = step("c", "login", {"pw": "hunter2-misnamed"}), step("d", "signin", {"pw": "hunter2-both"})
+    api.until(run := api.start(*steps, *misnamed, input={"pw": "hunter2-given"}), "failed")
     visit("run", id=run)
     expect(page.locator("pre", has_text="tool: login")).to_contain_text("***")
     expect(page.locator("main")).not_to_contain_text("hunter2")
