@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import at, step
 from console.tenants import signed_in, unique
 
@@ -12,10 +13,6 @@ FAIL = step("a", "fail", {"text": "no"})
 @pytest.fixture
 def word():
     return unique("bulk")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def group(page, title):

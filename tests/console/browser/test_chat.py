@@ -6,16 +6,13 @@ import pytest
 from playwright.sync_api import expect
 
 from console import shop
+from console.browser.controls import button
 from console.desk import MARKUP
 from console.shop import put
 from console.tenants import signed_in, unique
 from support.servers import until
 
 api = shop.api
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def words(page):

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from console import till
+from console.browser.controls import button
 from console.harness import TOKEN, Api, at, link_of, step
 from support.servers import until
 from support.services import Services
@@ -27,10 +28,6 @@ def api(server, tmp_path_factory):
         api.http.close()
     finally:
         services.kill_all()
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 @pytest.fixture

@@ -3,11 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import step
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 @pytest.mark.parametrize(("opener", "label"), [("Fork…", "Inputs to replace"), ("Cancel…", "Reason")])

@@ -5,11 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import at, step
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def field(page, name):

@@ -5,16 +5,13 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import at, step
 
 
 def pay(api, usd):
     api.asked(run := api.start(step("pay", "send", {"value": usd})))
     return run
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 @pytest.fixture(params=["inbox", "dialog"])
@@ -135,7 +132,7 @@ def test_a_filter_that_was_left_does_not_change_the_next_address(page, api, hold
     page.clock.install()
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
     loading = hold("/world/facts")
-    page.get_by_role("searchbox").fill("late")
+    page.get_by_role("searchbox").first.fill("late")
     page.get_by_role("link", name="World").click()
     page.clock.run_for(1000)
     loading.release()

@@ -5,13 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import TOKEN, at, step
 from console.tenants import signed_in, unique
 from support.servers import until
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def link(page, name):

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import APP, TOKEN, Api, at, link_of, step
 from support.secured import secured
 from support.services import Services
@@ -42,10 +43,6 @@ def key(request):
 @pytest.fixture
 def api(consoles, key):
     return consoles[key]
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_the_page_offers_only_what_the_consoles_key_allows(stranger, api, key, consoles):

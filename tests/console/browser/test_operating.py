@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from console import shop
+from console.browser.controls import button
 from console.desk import MARKUP
 from console.harness import at, step
 from console.shop import listed, put, set_policy, stray_trigger
@@ -12,10 +13,6 @@ from console.tenants import signed_in, unique
 from support.servers import until
 
 api = shop.api
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def trigger(page, key):

@@ -5,12 +5,9 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import step
 from console.tenants import revoke, signed_in, unique
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 @pytest.mark.parametrize("role", ["observer", "client", "approver"])

@@ -6,12 +6,9 @@ from urllib.parse import quote, urlencode
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import at, step
 from console.tenants import signed_in, unique
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_a_cancel_that_comes_after_the_end_says_that_nothing_was_undone(page, visit, api):

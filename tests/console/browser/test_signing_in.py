@@ -5,12 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import TOKEN, step
 from console.tenants import revoke, signed_in, unique
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def user(page):

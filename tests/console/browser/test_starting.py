@@ -7,13 +7,10 @@ import secrets
 import pytest
 from playwright.sync_api import expect
 
+from console.browser.controls import button
 from console.harness import at, step
 
 PLAN = json.dumps({"steps": [step("a", "echo", {"value": "${input.n}"})], "answer": "${a}"})
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def field(page, name):
