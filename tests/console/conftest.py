@@ -1,9 +1,8 @@
 import re
-import secrets
 
 import pytest
 
-from console.harness import APP, TOKEN, Api, link_of
+from console.harness import APP, served
 from support.services import Services
 
 # `make test-browser` names it.
@@ -13,19 +12,10 @@ collect_ignore = ["browser"]
 @pytest.fixture(scope="session")
 def api(server, tmp_path_factory):
     """One `planbus up` for all tests, each of which looks only at its own runs and keys."""
-    services = Services(tmp_path_factory.mktemp("console"))
-    place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
-    flags = "--app", APP, "--listen", "127.0.0.1:0", "--allow-host", "Console.Example"
-    flags += "--policy", APP.with_name("policy.yaml")
-    process = services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})
-    try:
-        api = Api(link_of(process))
-        api.place = place
+    flags = "--app", APP, "--allow-host", "Console.Example", "--policy", APP.with_name("policy.yaml")
+    with served(server, tmp_path_factory.mktemp("console"), *flags) as api:
         yield api
-        api.http.close()
-        assert not re.search(r"planbus.console.\w+.*line|ASGI|never retrieved", process.log.read_text())
-    finally:
-        services.kill_all()
+        assert not re.search(r"planbus.console.\w+.*line|ASGI|never retrieved", api.log.read_text())
 
 
 @pytest.fixture

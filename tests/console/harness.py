@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
@@ -10,6 +11,7 @@ import httpx2
 import jsonschema_rs
 
 from support.servers import until
+from support.services import Services
 
 APP = Path(__file__).with_name("desk.py")
 TOKEN = "a-token-for-the-tests"
@@ -101,3 +103,19 @@ class Api:
     def asked(self, run_id):
         """The path of the run's first question, once it waits."""
         return f"{at(run_id)}/questions/{self.until(run_id, 'waiting')['questions'][0]['id']}"
+
+
+@contextmanager
+def served(server, folder, *flags):
+    """The operator's `Api` of a `planbus up` in a namespace of its own."""
+    services, place = Services(folder), ("--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}")
+    try:
+        process = services.spawn(
+            "up", *place, "--listen", "127.0.0.1:0", *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN}
+        )
+        api = Api(link_of(process))
+        api.place, api.log = place, process.log
+        yield api
+        api.http.close()
+    finally:
+        services.kill_all()

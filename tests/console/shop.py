@@ -1,30 +1,21 @@
 """A console in a namespace of its own, since policies, pauses and triggers are the whole namespace's."""
 
-import secrets
 from pathlib import Path
 
 import pytest
 
-from console.harness import TOKEN, Api, link_of
+from console.harness import served
 from console.tenants import on_bus, unique
 from planbus_schemas.triggers import RunTrigger, Source
 from support.servers import until
-from support.services import Services
 
 
 @pytest.fixture(scope="module")
 def api(server, tmp_path_factory):
-    services = Services(tmp_path_factory.mktemp("shop"))
-    place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
-    flags = "--app", Path(__file__).with_name("operated.py"), "--listen", "127.0.0.1:0"
-    try:
-        api = Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
-        api.place = place
+    app = Path(__file__).with_name("operated.py")
+    with served(server, tmp_path_factory.mktemp("shop"), "--app", app) as api:
         until(lambda: [each["status"] for each in api.get("v1/triggers")["triggers"]] == ["active"] * 3)
         yield api
-        api.http.close()
-    finally:
-        services.kill_all()
 
 
 def stray_trigger(api, **source):

@@ -5,25 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from console.harness import TOKEN, Api, at, link_of
+from console.harness import TOKEN, Api, at, link_of, served
 from console.tenants import on_bus, signed_in, unique
 from support import chat_app
 from support.servers import until
-from support.services import Services
 
 
 @pytest.fixture(scope="module")
 def chat(server, tmp_path_factory):
-    services = Services(tmp_path_factory.mktemp("chat"))
-    place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
-    flags = "--app", chat_app.__file__, "--listen", "127.0.0.1:0"
-    try:
-        api = Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
-        api.place = place
+    with served(server, tmp_path_factory.mktemp("chat"), "--app", chat_app.__file__) as api:
         yield api
-        api.http.close()
-    finally:
-        services.kill_all()
 
 
 def send(api, thread, text, expect=202, **more):

@@ -1,33 +1,24 @@
 """An approver corrects a call, sees what changes, and sends nothing else."""
 
 import json
-import secrets
 
 import pytest
 from playwright.sync_api import expect
 
 from console import till
 from console.browser.controls import button
-from console.harness import TOKEN, Api, at, link_of, step
+from console.harness import at, served, step
 from support.servers import until
-from support.services import Services
 
 PASSWORD, KEY = "hunter2-hunter2", "key-0123456789-key"
 
 
 @pytest.fixture(scope="module")
 def api(server, tmp_path_factory):
-    services = Services(tmp_path_factory.mktemp("till"))
-    (policy := services.folder / "policy.json").write_text(json.dumps(till.POLICY))
-    flags = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}", "--listen", "127.0.0.1:0"
-    process = services.spawn(
-        "up", *flags, "--app", till.__file__, "--policy", policy, env={"PLANBUS_CONSOLE_TOKEN": TOKEN}
-    )
-    try:
-        yield (api := Api(link_of(process)))
-        api.http.close()
-    finally:
-        services.kill_all()
+    folder = tmp_path_factory.mktemp("till")
+    (policy := folder / "policy.json").write_text(json.dumps(till.POLICY))
+    with served(server, folder, "--app", till.__file__, "--policy", policy) as api:
+        yield api
 
 
 @pytest.fixture

@@ -5,12 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from console.browser.controls import button
+from console.browser.controls import button, field
 from console.harness import at, step
-
-
-def field(page, name):
-    return page.locator("dialog").get_by_role("textbox", name=re.compile(f"^{name}"))
 
 
 def edit(page, holding):

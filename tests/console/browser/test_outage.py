@@ -5,10 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from console.harness import APP, TOKEN, Api, link_of, step
+from console.harness import APP, served, step
 from console.tenants import signed_in
 from support.servers import Server
-from support.services import Services
 
 
 @pytest.fixture(scope="module")
@@ -19,15 +18,8 @@ def own_server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(own_server):
-    services, place = Services(own_server.folder), ("--nats", own_server.url, "--namespace", "outage")
-    flags = "--app", APP, "--listen", "127.0.0.1:0"
-    try:
-        api = Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
-        api.place = place
+    with served(own_server, own_server.folder, "--app", APP) as api:
         yield api
-        api.http.close()
-    finally:
-        services.kill_all()
 
 
 def test_pages_say_so_keep_what_they_had_and_recover(page, browser, api, own_server):

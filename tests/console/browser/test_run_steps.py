@@ -2,17 +2,15 @@
 
 import json
 import re
-import secrets
 
 import pytest
 from playwright.sync_api import expect
 
-from console.harness import APP, TOKEN, Api, at, link_of, step
+from console.harness import APP, at, served, step
 from console.tenants import signed_in, unique
 from support.model_server import ModelServer
 from support.scripted import plan as planning
 from support.servers import until
-from support.services import Services
 
 POLICY = {
     "rules": [{"tool": "polish", "concurrency": 1}],
@@ -28,18 +26,12 @@ def model():
 
 @pytest.fixture(scope="module")
 def api(server, model, tmp_path_factory):
-    services = Services(folder := tmp_path_factory.mktemp("workshop"))
+    folder = tmp_path_factory.mktemp("workshop")
     (policy := folder / "policy.json").write_text(json.dumps(POLICY))
-    place = "--nats", server.url, "--namespace", f"w{secrets.token_hex(5)}"
-    flags = "--app", APP.with_name("workshop.py"), "--listen", "127.0.0.1:0", "--policy", policy
+    flags = "--app", APP.with_name("workshop.py"), "--policy", policy
     flags += "--model", f"{model.name},price=1000/2000", "--fill-model", f"{model.named('small')},price=0/0"
-    try:
-        api = Api(link_of(services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})))
-        api.place = place
+    with served(server, folder, *flags) as api:
         yield api
-        api.http.close()
-    finally:
-        services.kill_all()
 
 
 @pytest.fixture

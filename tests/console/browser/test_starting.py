@@ -7,14 +7,10 @@ import secrets
 import pytest
 from playwright.sync_api import expect
 
-from console.browser.controls import button
+from console.browser.controls import button, field
 from console.harness import at, step
 
 PLAN = json.dumps({"steps": [step("a", "echo", {"value": "${input.n}"})], "answer": "${a}"})
-
-
-def field(page, name):
-    return page.locator("dialog").get_by_role("textbox", name=re.compile(f"^{name}"))
 
 
 def runs(api, goal):
