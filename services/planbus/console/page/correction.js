@@ -1,11 +1,9 @@
 // Corrects the arguments of a call before it is approved. Only those that the approver ticks can change.
 
 import { h, show } from "./dom.js";
-import { exactJson, isObject } from "./json.js";
+import { STARS, exactJson, isObject, isSame } from "./json.js";
 import { resolved, swappable } from "./schemaform.js";
 import { code } from "./values.js";
-
-const STARS = "***";
 
 /** Each argument of `after`, beside its value in `before`. */
 export const changes = (before, after) =>
@@ -51,7 +49,7 @@ function argument(name, args, member, root, isHidden) {
       throw new Error(
         `${name} holds a secret that this page does not have. Type the secret in place of ${STARS}, or leave ${name} as it is.`,
       );
-    return before !== undefined && exactJson(value) === exactJson(before) ? undefined : value;
+    return isSame(value, before) ? undefined : value;
   };
   const tick = h("label.tick", h("input", { type: "checkbox", onchange }), "Change ", h("code", name));
   return { name, read, element: h("fieldset", tick, body) };

@@ -26,6 +26,12 @@ export function exactJson(value) {
   return (line.length > INLINE ? JSON.stringify(value, null, 2) : line).replace(UNPRINTABLE, escaped);
 }
 
+export const isSame = (one, other) =>
+  one !== undefined && other !== undefined && JSON.stringify(one) === JSON.stringify(other);
+
+/** What the server shows in place of a secret. */
+export const STARS = "***";
+
 export function brief(value, limit = 120) {
   const text = JSON.stringify(value);
   return text.length > limit ? `${text.slice(0, limit - 1)}…` : text;

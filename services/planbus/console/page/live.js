@@ -6,6 +6,8 @@ const HIDDEN_MS = 20_000;
 // A request that has waited out an outage says nothing of how busy the server is.
 const MAX_REST_MS = 5000;
 
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 /** Runs `work` again when it is woken, or after the milliseconds that it returns. */
 export class Refresher {
   #work;
@@ -59,6 +61,6 @@ export async function listen(onChange, lost) {
     }
     if (signal.aborted) return;
     lost();
-    await new Promise((resolve) => setTimeout(resolve, 2000));
+    await sleep(2000);
   }
 }

@@ -1,6 +1,7 @@
 // One question, with all that a person needs in order to answer it.
 
 import { consoleMay, get, may, me, post, runPath, signer } from "./api.js";
+import { BoundedMap } from "./bounded.js";
 import { changes } from "./correction.js";
 import { dialog, toast } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
@@ -29,14 +30,11 @@ const pathOf = (run, id, area) => `${runPath(run, area)}/questions/${encodeURICo
 export const loadQuestion = (run, id) => get(pathOf(run, id, "page"));
 
 // The responses sent from this page. With no router running, a response is stored and its question stays open.
-const sent = new Map();
+const sent = new BoundedMap(MAX_SENT);
 
 export const isSent = (question) => sent.has(keyOf(question));
 
-export function markSent(question, told) {
-  sent.set(keyOf(question), told);
-  if (sent.size > MAX_SENT) sent.delete(sent.keys().next().value);
-}
+export const markSent = (question, told) => sent.set(keyOf(question), told);
 
 export function headline(question) {
   const tool = question.tool && toolName(question.tool);

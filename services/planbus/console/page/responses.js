@@ -1,5 +1,6 @@
 // The forms that approve, deny or answer a question, and what has been typed into them.
 
+import { BoundedMap } from "./bounded.js";
 import { correction } from "./correction.js";
 import { form, reasonField } from "./dialog.js";
 import { h, show } from "./dom.js";
@@ -14,7 +15,7 @@ const OUTCOMES = [
 ];
 
 // The controls that were touched, by question. Only in memory, since any of them may hold a secret.
-const drafts = new Map();
+const drafts = new BoundedMap(MAX_DRAFTS);
 const draftKey = (question, id = question.id) => `${question.run_id} ${id}`;
 
 /** The draft of an approval that did not count goes on to the question that has taken its place. */
@@ -39,10 +40,7 @@ export function responseForm(question, say, load) {
     await say(...response);
     drafts.delete(key);
   };
-  const keep = () => {
-    drafts.set(key, draft);
-    if (drafts.size > MAX_DRAFTS) drafts.delete(drafts.keys().next().value);
-  };
+  const keep = () => drafts.set(key, draft);
   const answer = async () => send("answer", { value: (await draft.read()) ?? null }, "Answered");
   return h(
     "div",

@@ -2,7 +2,7 @@
 
 import { optional } from "./dialog.js";
 import { h, show } from "./dom.js";
-import { exactJson, isObject, parse, typed } from "./json.js";
+import { exactJson, isObject, isSame, parse, typed } from "./json.js";
 
 const MAX_DEPTH = 5;
 const MAX_RADIOS = 6;
@@ -60,8 +60,6 @@ function optionsOf(schema) {
 
 // A schema has stars in place of a secret default, which must not be sent as if they were the value.
 const isSecret = (schema) => schema.writeOnly === true || schema.format === "password";
-const isSame = (one, other) =>
-  one !== undefined && other !== undefined && exactJson(one) === exactJson(other);
 
 /**
  * Gives `{element, read}`. `read` gives what the control shows, and throws if that is wrong. A control starts

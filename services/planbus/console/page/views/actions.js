@@ -3,6 +3,7 @@
 import { get, post, remove, runPath, signer } from "../api.js";
 import { confirm, notify, reasonField, toast } from "../dialog.js";
 import { h } from "../dom.js";
+import { sleep } from "../live.js";
 import { runLink } from "../parts.js";
 import { go } from "../route.js";
 import { ended } from "../format.js";
@@ -27,7 +28,7 @@ async function stopped(id) {
   for (let look = 0; look < LOOKS; look++) {
     const run = await get(runPath(id, "page")).catch(() => null);
     if (!run || run.stopping || ended(run.status)) return run;
-    await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+    await sleep(PAUSE_MS);
   }
   return null;
 }

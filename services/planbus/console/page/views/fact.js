@@ -1,7 +1,7 @@
 // One fact: its value, the beliefs behind it, why it is so, and what it was before.
 
 import { h } from "../dom.js";
-import { brief } from "../json.js";
+import { brief, isSame } from "../json.js";
 import { factLink, fields, problem, runLink, section, tag, time } from "../parts.js";
 import { changed, link } from "../route.js";
 import { block, code } from "../values.js";
@@ -29,8 +29,6 @@ function proposalOf(fact) {
   const last = fact.beliefs.at(-1);
   return last?.at === fact.at ? last : null;
 }
-
-const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 
 /** Who gave the value. It is nobody once every author has come to believe another. */
 export const authorOf = (fact) =>

@@ -3,7 +3,7 @@
 import { get, may, me, post, runPath } from "../api.js";
 import { dialog, form, labelled, optional } from "../dialog.js";
 import { h, show } from "../dom.js";
-import { typed } from "../json.js";
+import { STARS, typed } from "../json.js";
 import { fields, problem } from "../parts.js";
 import { counted, some, toolName } from "../format.js";
 import { codeField, starter } from "./start.js";
@@ -57,7 +57,7 @@ export function forkRun(run, given) {
   const preview = h("div.preview", { role: "status" });
   let [turn, timer] = [0, 0];
   const body = () => {
-    if (given.masked && [input.value, plan.edited()].some((each) => each?.includes("***")))
+    if (given.masked && [input.value, plan.edited()].some((each) => each?.includes(STARS)))
       throw new Error(
         "The form has *** where the rejected run may have a secret. Put the value in its place.",
       );

@@ -1,6 +1,7 @@
 // A run's reply as it is being written.
 
 import { events, isPassing, runPath } from "../api.js";
+import { sleep } from "../live.js";
 
 const RETRY_MS = 1000;
 
@@ -34,7 +35,7 @@ export class Reply {
       if (signal.aborted) return;
       this.broken = true;
       this.#changed();
-      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+      await sleep(RETRY_MS);
     }
   }
 

@@ -3,7 +3,7 @@
 import { get, mayHaveActed, me, newId, post, runPath, stored } from "../api.js";
 import { dialog, form, labelled, notify, optional } from "../dialog.js";
 import { h } from "../dom.js";
-import { isObject, typed } from "../json.js";
+import { STARS, isObject, typed } from "../json.js";
 import { runLink } from "../parts.js";
 import { go, refresh } from "../route.js";
 
@@ -132,7 +132,7 @@ export function startRun(deployment, source = "", given = {}) {
     onchange: async () => ((plan.value = await file.files[0].text()), (file.value = "")),
   });
   const send = async () => {
-    if (draft.masked && [goal, plan, input, tenant, principal].some((field) => field.value.includes("***")))
+    if (draft.masked && [goal, plan, input, tenant, principal].some((field) => field.value.includes(STARS)))
       throw new Error("The form has *** where that run has a secret. Put the value in its place.");
     const body = {
       app: (draft.app = app.value),

@@ -1,6 +1,7 @@
 // One thread: its messages, the reply as it is written, its questions in place, and a box to write in.
 
 import { get, post, threadPath, unlessMissing } from "../api.js";
+import { BoundedMap } from "../bounded.js";
 import { form } from "../dialog.js";
 import { h, kept, show } from "../dom.js";
 import { counted } from "../format.js";
@@ -206,7 +207,7 @@ function drawReply() {
 }
 
 // By thread, so that a look at a run loses neither the text nor the id that it was last sent with.
-const drafts = new Map();
+const drafts = new BoundedMap(MAX_DRAFTS);
 
 function draftOf(id) {
   const draft = drafts.get(id) ?? {
@@ -215,7 +216,6 @@ function draftOf(id) {
   };
   drafts.delete(id);
   drafts.set(id, draft);
-  if (drafts.size > MAX_DRAFTS) drafts.delete(drafts.keys().next().value);
   return draft;
 }
 
