@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from planbus.client.filters import ALL_RUNS, RunFilter
@@ -127,6 +127,14 @@ async def _unindexed(bus: Bus, queued: list[Summary]) -> list[Summary]:
         return None if await bus.indexes.has_run(run.run_id) else await bus.indexes.summaries.of(run.run_id)
 
     return [run for run in await each_of(queued, current) if run]
+
+
+async def take(items: AsyncIterator[T], most: int) -> list[T]:
+    """The next items, up to `most`. None of them may be None."""
+    taken: list[T] = []
+    while len(taken) < most and (item := await anext(items, None)) is not None:
+        taken.append(item)
+    return taken
 
 
 async def each_of(items: Sequence[A], work: Callable[[A], Awaitable[T]]) -> list[T]:

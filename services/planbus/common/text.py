@@ -52,12 +52,16 @@ def _pieces(value: Any, limit: int) -> Iterator[str]:
         yield f"<{type(value).__name__}>"
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
 def printable(text: str, limit: int = 120) -> str:
     """Text cut to `limit` characters, with its control characters escaped."""
     text = text[: limit + 1]
     if not text.isprintable():
         text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+    return shortened(text, limit)
 
 
 def sendable(text: str) -> str:

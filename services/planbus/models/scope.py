@@ -14,7 +14,7 @@ from planbus.models.grounding import plan_steps
 from planbus.plans.fields import unchanged
 from planbus.plans.references import roots
 from planbus_schemas.intents import State
-from planbus_schemas.names import principal_value
+from planbus_schemas.names import TENANT, principal_value
 from planbus_schemas.plans import Step
 
 
@@ -60,7 +60,7 @@ def _fact_problems(steps: list[dict[str, Any]], state: State) -> Iterator[str]:
     A step of a submitted plan may stay, unless the model has changed a step that its key could come from.
     `steps` has each step after those that it refers to.
     """
-    if state.shared_keys is not None or not principal_value(state.principal, "tenant"):
+    if state.shared_keys is not None or not principal_value(state.principal, TENANT):
         return
     if not any(step.get("wait") or step.get("assumes") for step in steps):
         return

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from planbus.client.filters import ALL_RUNS
-from planbus.client.listing import each_of, newest
+from planbus.client.listing import each_of, newest, take
 from planbus.console.access import CLIENT, READER
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.api.steering import Started
@@ -136,11 +136,8 @@ async def list_threads(backend: Backend, text: str = "", cursor: Position | None
 
 
 async def _waiting(backend: Backend, thread: str, last: ThreadEntry | None) -> list[Posted]:
-    found: list[Posted] = []
     async with aclosing(untaken(backend.bus, thread, last)) as messages:
-        while len(found) < _WAITING and (message := await anext(messages, None)):
-            found.append(message)
-    return found
+        return await take(messages, _WAITING)
 
 
 async def _last_post(backend: Backend, thread: str, last: ThreadEntry | None, waiting: list[Posted]) -> Post:

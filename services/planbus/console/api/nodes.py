@@ -5,6 +5,7 @@ from functools import partial
 from msgspec import Struct
 
 from planbus.common.json_values import compact
+from planbus.common.text import shortened
 from planbus.console.api.confined import confined_pause
 from planbus.console.backend import Backend
 from planbus.console.run_cache import CachedRun
@@ -70,7 +71,7 @@ class Nodes:
             status=self.states.of(task),
             needs=[source.key for source in sources if run.tasks.get(source.key) is source],
             why=step.why,
-            subject=_cut(self._mask.text(subject)),
+            subject=shortened(self._mask.text(subject), _TEXT_LENGTH),
             when=[self._condition(reference, schema) for reference, schema in step.when.items()],
             skipped=task.skipped,
             hold=self.states.hold(task),
@@ -91,10 +92,7 @@ class Nodes:
         return self._changes.progress(self._run.id, task.key, task.in_flight.at) if task.in_flight else None
 
     def _condition(self, reference: str, schema: Schema) -> str:
+        verb, value = "fits", schema
         if isinstance(schema, dict) and schema.keys() == {"const"}:
-            return f"{reference} is {_cut(compact(self._mask.value(schema['const'])))}"
-        return f"{reference} fits {_cut(compact(self._mask.value(schema)))}"
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _TEXT_LENGTH else f"{text[: _TEXT_LENGTH - 1]}…"
+            verb, value = "is", schema["const"]
+        return f"{reference} {verb} {shortened(compact(self._mask.value(value)), _TEXT_LENGTH)}"

@@ -21,7 +21,7 @@ from planbus.runs.state import Run
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, Unreachable
-from planbus_schemas.names import principal_value
+from planbus_schemas.names import TENANT, principal_value
 from planbus_schemas.outcomes import Closing, Question
 from planbus_schemas.tools import ToolSpec, pool_of
 
@@ -156,7 +156,7 @@ async def list_questions(
     that run's, and `tool` is the one asked about. A page has fewer than `limit` if its questions are large,
     or if its filter has passed over 1,000.
     """
-    principal = None if tenant is None else {"tenant": tenant}
+    principal = None if tenant is None else {TENANT: tenant}
     where = backend.caller.narrowed(run_filter(principal=principal, app=app, tool=tool))
     found, size, passed_over = list[OpenQuestion](), 0, 0
     async with aclosing(_open_questions(backend, cursor, where)) as entries:
@@ -197,7 +197,6 @@ def require_asked(cached: CachedRun, run_id: str, question: str) -> Asked:
 @routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}", READER)
 async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
     """Get a question, open or not, with who closed it and how."""
-    uses = await _result_uses(backend, run, question)
     async with backend.open_run(run) as cached:
         asked, _, event, _ = require_asked(cached, run, question)
         closed = None
@@ -211,7 +210,9 @@ async def get_question(backend: Backend, run: str, question: str) -> QuestionSta
         schema = spec.args if spec and backend.caller.identity.reaches_app(spec.app) else None
         # The rest has no value of the run's, and masking the schema could change what a form sends.
         shown, closed = masked(cached.mask, (opened(cached, asked), closed))
-        return QuestionState(shown, closed, again, schema, hidden, uses)
+    is_unknown = asked.kind is QuestionKind.UNKNOWN_OUTCOME
+    uses = await _result_uses(backend, run, question) if is_unknown else []
+    return QuestionState(shown, closed, again, schema, hidden, uses)
 
 
 def spec_of(backend: Backend, run: Run, question: Question) -> ToolSpec | None:
@@ -224,8 +225,6 @@ async def _result_uses(backend: Backend, run_id: str, name: str) -> list[str]:
     with suppress(NotFound):
         async with backend.open_run(run_id) as cached:
             question = require_asked(cached, run_id, name).question
-            if question.kind is not QuestionKind.UNKNOWN_OUTCOME:
-                return []
             if question.child is None:
                 return result_uses(cached.run, question)
         return await _result_uses(backend, question.child.run_id, question.child.question)

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from planbus.client.filters import run_filter
 from planbus.client.listing import Entry as Listed
-from planbus.client.listing import each_of, newest
+from planbus.client.listing import each_of, newest, take
 from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
 from planbus.common.text import preview
@@ -129,7 +129,7 @@ async def list_runs(
     listed, scanned = 0, 0
     runs = newest(backend.bus, limit, cursor, lambda run: identity.reaches(run.app, run.principal), where)
     async with aclosing(runs) as entries:
-        while batch := await _take(entries, min(limit + 1, _BATCH)):
+        while batch := await take(entries, min(limit + 1, _BATCH)):
             for (position, *_), row in zip(batch, await each_of(batch, row_of), strict=True):
                 if position is not None and ((row and listed == limit) or scanned == _MAX_SCANNED):
                     return RunList(found, position + 1)
@@ -138,13 +138,6 @@ async def list_runs(
                     found.append(row)
                     listed += position is not None
     return RunList(found, None)
-
-
-async def _take(entries: AsyncIterator[Listed], most: int) -> list[Listed]:
-    batch: list[Listed] = []
-    while len(batch) < most and (entry := await anext(entries, None)):
-        batch.append(entry)
-    return batch
 
 
 @routes.get(f"{STABLE}/runs/{{run}}", READER)
